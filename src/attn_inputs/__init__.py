@@ -1,0 +1,1 @@
+"""The per-step attention metadata of PyTorch LLM serving, as one typed object."""
