@@ -1,0 +1,69 @@
+"""Clocks and tables that every benchmark shares. Times are medians, in microseconds."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def host_us(call: Callable[[], object], repeats: int = 200, burst: int = 4) -> float:
+    """Host time of one call. The device drains between bursts, so the host never waits for it."""
+    samples = []
+    for _ in range(repeats + repeats // 10 + 1):
+        synchronize()
+        start = time.perf_counter_ns()
+        for _ in range(burst):
+            call()
+        samples.append((time.perf_counter_ns() - start) / burst / 1000)
+    return statistics.median(samples[-repeats:])
+
+
+def replay_us(call: Callable[[], object], calls: int = 20, repeats: int = 15) -> float:
+    """GPU time of one call, from replays of a graph that holds `calls` of them."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    samples = []
+    for _ in range(repeats):
+        graph.replay()  # keeps the GPU busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1000 / calls)
+    return statistics.median(samples)
+
+
+def memory_bandwidth() -> float:
+    """Bytes read plus bytes written per microsecond by a 1 GiB device-to-device copy."""
+    source = torch.randint(255, (1 << 30,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.numel() / replay_us(lambda: target.copy_(source), calls=3, repeats=5)
+
+
+def hardware() -> str:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+    return f"{device}, torch {torch.__version__}, Python {platform.python_version()}"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, a row as soon as it is measured."""
+    print(f"\n### {title} ({hardware()})\n")
+    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        cells = (f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("| " + " | ".join(cells) + " |", flush=True)
