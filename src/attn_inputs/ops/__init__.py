@@ -1,0 +1,1 @@
+"""Operations around attention: cache writes and MoE routing metadata."""
