@@ -1,0 +1,52 @@
+"""What a step must provide before a backend may read it."""
+
+from functools import partial
+
+from attn_inputs._core import PyAttentionInputs
+
+_LENGTH_FIELDS = ("cu_seqlens", "cu_seqlens_device", "kv_lengths", "kv_lengths_device")
+_CACHE_FIELDS = ("slot_mapping_device", "kv_cache_kernel_block_id_device")
+_CACHELESS_FIELDS = ("cu_kv_seqlens", "cu_kv_seqlens_device")
+_SCALARS = ("batch_size", "max_seqlen", "max_kv_seqlen")
+
+
+def check_step(
+    inputs: PyAttentionInputs, queries: int, keys: int, values: int, *, cached: bool
+) -> None:
+    """Check the token counts of q, k and v against the step."""
+    if queries != inputs.total_tokens:
+        raise ValueError(f"q has {queries} tokens, but total_tokens is {inputs.total_tokens}")
+    if keys != values:
+        raise ValueError(f"k has {keys} tokens, but v has {values}")
+    if inputs.config is None and queries:
+        require(inputs, *_LENGTH_FIELDS, *(_CACHE_FIELDS if cached else _CACHELESS_FIELDS))
+        require(inputs, *_SCALARS)
+    if cached:
+        if keys != queries:
+            raise ValueError(f"k and v must hold the step's {queries} new tokens, not {keys}")
+    elif inputs.is_cuda_graph:
+        inputs.planned((_check_keys_fit, keys), partial(_check_keys_fit, keys=keys))
+    elif keys != inputs.context_total_kv_length:
+        raise _missing_keys(keys, inputs.context_total_kv_length)
+
+
+def require(inputs: PyAttentionInputs, *names: str) -> None:
+    """Raise unless a hand-filled container has these tensors, or these scalars above 0."""
+    values = {name: getattr(inputs, name) for name in names}
+    unset = [name for name, x in values.items() if x is None or (isinstance(x, int) and x == 0)]
+    if unset:
+        hint = " (inputs.upload() fills the device sides)" if "_device" in "".join(unset) else ""
+        raise ValueError(f"the inputs lack {', '.join(unset)}{hint}")
+
+
+def _check_keys_fit(inputs: PyAttentionInputs, keys: int) -> None:
+    needed = int(inputs.cu_kv_seqlens[-1])
+    if needed > keys:
+        raise _missing_keys(keys, needed)
+
+
+def _missing_keys(keys: int, needed: int) -> ValueError:
+    return ValueError(
+        f"with no cache, k and v must hold all {needed} keys of the step, prefixes included, "
+        f"but they hold {keys}"
+    )

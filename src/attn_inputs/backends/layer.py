@@ -1,0 +1,128 @@
+"""A layer's settings: what they demand of tensors and configs, and which backend serves them."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends import BACKENDS, load_backend
+from attn_inputs.backends.protocol import AttentionSpec, Backend, KVCache, UnsupportedError
+
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Layer(BaseModel):
+    """The arguments of `Attention`."""
+
+    model_config = ConfigDict(frozen=True, title="Attention")
+
+    num_heads: PositiveInt
+    num_kv_heads: PositiveInt
+    head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    scale: _Positive | None
+    causal: bool
+    window: PositiveInt | None
+    softcap: _Positive | None
+    group: NonNegativeInt
+    backend: str | type[Any]
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads "
+                f"({self.num_kv_heads})"
+            )
+        if self.backend not in ("auto", *BACKENDS) and not hasattr(self.backend, "attend"):
+            raise ValueError(
+                f"backend must be auto, {', '.join(BACKENDS)} or a class with an `attend` method, "
+                f"not {self.backend!r}"
+            )
+        return self
+
+    def make_backend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: KVCache | None
+    ) -> Backend:
+        """The backend for calls with tensors like these, which are checked first."""
+        self._check_tensors(q, k, v, cache)
+        spec = AttentionSpec(
+            **self.model_dump(exclude={"scale", "group", "backend"}),
+            scale=self.scale or self.head_dim**-0.5,
+            dtype=q.dtype,
+            device=q.device,
+            page_size=None if cache is None else cache[0].shape[1],
+        )
+        if self.backend == "auto":
+            if q.is_cuda:
+                with suppress(UnsupportedError):
+                    return load_backend("triton")(spec)
+            return load_backend("sdpa")(spec)
+        return (load_backend(self.backend) if isinstance(self.backend, str) else self.backend)(spec)
+
+    def _check_tensors(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: KVCache | None
+    ) -> None:
+        if not q.is_floating_point():
+            raise ValueError(f"q must hold floating-point numbers, not {q.dtype}")
+        key, value = (self.num_kv_heads, self.head_dim), (self.num_kv_heads, self.v_head_dim)
+        _check_tensor("q", q, ("tokens", self.num_heads, self.head_dim), like=q)
+        _check_tensor("k", k, ("tokens", *key), like=q)
+        _check_tensor("v", v, ("tokens", *value), like=q)
+        if cache is None:
+            return
+        if len(cache) != 2:
+            raise ValueError(f"cache must be (k_cache, v_cache), but it has {len(cache)} items")
+        _check_tensor("k_cache", cache[0], ("kernel blocks", "kernel_block_size", *key), like=q)
+        _check_tensor("v_cache", cache[1], (*cache[0].shape[:2], *value), like=q)
+
+    def check_config(
+        self, inputs: PyAttentionInputs, device: torch.device, cache: KVCache | None
+    ) -> None:
+        """Refuse a cache that the step's slots would overrun, or that drops keys still in view."""
+        if inputs.device.type != device.type or inputs.device.index not in (None, device.index):
+            raise ValueError(f"q is on {device}, but the inputs are for {inputs.device}")
+        if cache is None or inputs.config is None:
+            return
+        groups = inputs.config.groups
+        if self.group >= len(groups):
+            raise ValueError(
+                f"the layer's cache is in group {self.group}, but the config has {len(groups)} "
+                "cache groups"
+            )
+        group = groups[self.group]
+        pages, page_size = cache[0].shape[:2]
+        if page_size != group.kernel_block_size:
+            raise ValueError(
+                f"the cache's blocks hold {page_size} tokens, but group {self.group} has "
+                f"kernel_block_size={group.kernel_block_size}"
+            )
+        needed = group.num_blocks * group.block_size // page_size
+        if pages < needed:
+            raise ValueError(
+                f"the cache has {pages} kernel blocks, but group {self.group} addresses {needed}"
+            )
+        reach = inputs.config.max_seq_len
+        if group.window is not None and min(self.window or reach, reach) > group.window:
+            raise ValueError(
+                f"the layer's window ({self.window}) is wider than that of cache group "
+                f"{self.group}, which keeps {group.window} tokens"
+            )
+
+
+def _check_tensor(
+    name: str, tensor: torch.Tensor, shape: tuple[int | str, ...], like: torch.Tensor
+) -> None:
+    """A name in `shape` stands for any size."""
+    if tensor.ndim != len(shape) or any(
+        isinstance(want, int) and want != got for want, got in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} must be {' × '.join(map(str, shape))}, but its shape is {tuple(tensor.shape)}"
+        )
+    if tensor.dtype != like.dtype or tensor.device != like.device:
+        raise ValueError(
+            f"{name} is {tensor.dtype} on {tensor.device}, but q is {like.dtype} on {like.device}"
+        )

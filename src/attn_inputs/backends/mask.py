@@ -1,0 +1,62 @@
+"""Which keys a query sees."""
+
+import torch
+
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends.checks import require
+
+
+def attention_mask(
+    inputs: PyAttentionInputs, causal: bool = True, window: int | None = None
+) -> torch.Tensor:
+    """The step's block-diagonal mask, True where a query sees a key. It is made with no sync.
+
+    Returns a `total_tokens` × `context_total_kv_length` bool tensor on the inputs' device. Keys
+    are packed as `cu_kv_seqlens` says. For `input_lengths=[2, 1]` and `prefix_lengths=[0, 2]`:
+
+        1 0 0 0 0
+        1 1 0 0 0
+        0 0 1 1 1
+    """
+    check_window(window)
+    require(inputs, "cu_seqlens_device", "cu_kv_seqlens_device")
+    return packed_mask(inputs, inputs.context_total_kv_length, causal, window)
+
+
+def check_window(window: int | None) -> None:
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, or None for no window, not {window}")
+
+
+def packed_mask(
+    inputs: PyAttentionInputs, keys: int, causal: bool, window: int | None
+) -> torch.Tensor:
+    """`attention_mask` over the first `keys` keys. A graph's padding sees none."""
+    q_bounds, kv_bounds = inputs.cu_seqlens_device, inputs.cu_kv_seqlens_device
+    tokens = torch.arange(inputs.total_tokens, dtype=torch.int32, device=q_bounds.device)
+    # Padding lands in row B, which starts and ends at the last bound.
+    rows = torch.searchsorted(q_bounds[1:].contiguous(), tokens, right=True)
+    next_rows = (rows + 1).clamp_(max=len(q_bounds) - 1)
+    start, stop = kv_bounds[rows], kv_bounds[next_rows]
+    positions = tokens + stop - q_bounds[next_rows]
+    return range_mask(*visible_keys(positions, start, stop, causal, window), keys)
+
+
+def visible_keys(
+    positions: torch.Tensor,
+    start: torch.Tensor,
+    stop: torch.Tensor,
+    causal: bool,
+    window: int | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys [first, end) seen from `positions`, in a row whose keys are [start, stop)."""
+    reach = min(window or 2**30, 2**30)  # stays within int32
+    first = torch.maximum(positions - (reach - 1), start)
+    end = torch.minimum(positions + (1 if causal else reach), stop)
+    return first, end
+
+
+def range_mask(first: torch.Tensor, end: torch.Tensor, keys: int) -> torch.Tensor:
+    """Add an axis of `keys` entries that is True in [first, end)."""
+    columns = torch.arange(keys, dtype=first.dtype, device=first.device)
+    return (columns >= first[..., None]).logical_and_(columns < end[..., None])

@@ -1,0 +1,126 @@
+"""Runs a step's plan. Masks are always explicit, since some devices reject `is_causal`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
+
+import torch
+
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends.protocol import AttentionSpec, KVCache
+from attn_inputs.backends.sdpa import plan
+
+
+class SdpaBackend:
+    """A small cacheless batch is one call under its block-diagonal mask; the rest go by tiles."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        self._spec = spec
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        inputs: PyAttentionInputs,
+        cache: KVCache | None,
+    ) -> torch.Tensor:
+        step = self._plan(inputs, len(k))
+        with _without_cudnn():
+            if isinstance(step, torch.Tensor):
+                return self._attend_whole(q, k, v, step)
+            return self._attend_tiles(q, *(cache or (k, v)), step)
+
+    def _plan(self, inputs: PyAttentionInputs, keys: int) -> plan.Plan:
+        key = (SdpaBackend, self._spec, keys)
+        if plan.shapes_are_frozen(inputs):
+            return inputs.planned(key, partial(plan.make_plan, spec=self._spec, keys=keys))
+        return inputs.planned(key, _LatestPlan(self._spec, keys)).plan
+
+    def _attend_whole(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
+    ) -> torch.Tensor:
+        # A masked NaN would reach every row. So it is taken out of the keys and values, and put
+        # back in the outputs of just the queries that see it.
+        sums = torch.promote_types(k.dtype, torch.float32)
+        is_bad = ~(k.sum((1, 2), dtype=sums) + v.sum((1, 2), dtype=sums)).isfinite()
+        repeats = self._spec.num_heads // self._spec.num_kv_heads
+        k, v = (x.masked_fill(is_bad[:, None, None], 0) for x in (k, v))
+        if repeats > 1:
+            k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+        output = self._sdpa(*(x[None].transpose(1, 2) for x in (q.contiguous(), k, v)), mask)
+        output = output[0].transpose(0, 1).contiguous()
+        output.masked_fill_(_any(mask & is_bad)[:, None, None], torch.nan)
+        return output.masked_fill_(~_any(mask)[:, None, None], 0)
+
+    def _attend_tiles(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: list[plan.Tile]
+    ) -> torch.Tensor:
+        heads, kv_heads = self._spec.num_heads, self._spec.num_kv_heads
+        repeats = heads // kv_heads
+        output = q.new_zeros(len(q) + 1, heads, self._spec.v_head_dim)
+        for tile in tiles:
+            rows, queries = tile.first.shape
+            # The heads that share a key head go in as more queries, so keys are never repeated.
+            folded = q.index_select(0, tile.sources).view(rows, queries, kv_heads, repeats, -1)
+            folded = folded.transpose(1, 2).flatten(2, 3)
+            mask = tile.mask()[:, None, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)
+            result = self._sdpa(folded, _gather(k, tile.slots), _gather(v, tile.slots), mask)
+            result = result.unflatten(2, (queries, repeats)).transpose(1, 2)
+            output.index_put_((tile.targets,), result.reshape(rows * queries, heads, -1))
+        return output[:-1]
+
+    def _sdpa(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
+    ) -> torch.Tensor:
+        """Tensors are batch × heads × tokens × dim."""
+        scale, softcap = self._spec.scale, self._spec.softcap
+        if softcap is None:
+            return torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, attn_mask=mask, is_causal=False, scale=scale
+            )
+        wide = torch.promote_types(q.dtype, torch.float32)
+        scores = (q.to(wide) @ k.to(wide).mT).mul_(scale / softcap).tanh_().mul_(softcap)
+        return scores.masked_fill_(~mask, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+class _LatestPlan:
+    """Returns itself from `planned`, which lets the plan change shape from step to step."""
+
+    plan: plan.Plan
+
+    def __init__(self, spec: AttentionSpec, keys: int) -> None:
+        self._spec, self._keys = spec, keys
+
+    def __call__(self, inputs: PyAttentionInputs) -> Self:
+        self.plan = plan.make_plan(inputs, self._spec, self._keys)
+        return self
+
+
+def _any(mask: torch.Tensor) -> torch.Tensor:
+    """`mask.any(-1)`, which the CPU does many times faster on bytes."""
+    return mask.view(torch.uint8).amax(-1).bool()
+
+
+def _gather(source: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """R × heads × K × dim, from a cache or from packed tokens."""
+    if source.ndim == 4:
+        page_size = source.shape[1]
+        if source.stride(0) != page_size * source.stride(1):
+            return source[slots // page_size, slots % page_size].contiguous().transpose(1, 2)
+        source = source.flatten(0, 1)
+    return source.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN builds a kernel for each new shape, and ragged steps have a new one every time."""
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)

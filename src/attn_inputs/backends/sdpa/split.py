@@ -1,0 +1,68 @@
+"""Cuts a step into batches of like-sized pieces, so that no mask spans the whole step."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from attn_inputs.backends.protocol import AttentionSpec
+
+# Limits on one call. A single piece may pass them, but grows only with its row's length.
+_MAX_MASK = 2**24
+_MAX_SCORES = 2**26  # with a soft cap every head's scores are held in memory
+_MAX_KEYS = 2**17
+# The padding, in mask entries, that takes about as long as one more call.
+_CALL_COST = {"cpu": 2**13}
+_ACCELERATOR_CALL_COST = 2**21
+# Gathering a key takes about as long as this many queries' attention to it.
+_GATHER_COST = 16
+
+
+class Piece(NamedTuple):
+    """`queries` query tokens of a row, from its `offset`-th on, and how many keys they see."""
+
+    queries: int
+    keys: int
+    row: int
+    offset: int
+
+
+def split(
+    spec: AttentionSpec, q_lengths: Sequence[int], kv_lengths: Sequence[int], *, bounds: bool
+) -> list[list[Piece]]:
+    """Batches of pieces that cover every query. With `bounds`, the lengths are upper bounds."""
+    max_mask = _MAX_MASK if spec.softcap is None else _MAX_SCORES // spec.num_heads
+    longest = 128 if spec.device.type == "cpu" else 1024
+    pieces = []
+    for row, (q_len, kv_len) in enumerate(zip(q_lengths, kv_lengths, strict=True)):
+        step = min(max(max_mask // max(kv_len, 1), 16), longest)
+        for offset in range(0, q_len, step):
+            queries = min(step, q_len - offset)
+            unseen = q_len - offset - queries if spec.causal and not bounds else 0
+            keys = min(kv_len - unseen, _window_span(spec, queries) or kv_len)
+            pieces.append(Piece(queries, keys, row, offset))
+    call_cost = _CALL_COST.get(spec.device.type, _ACCELERATOR_CALL_COST)
+    return list(_batches(sorted(pieces, reverse=True), max_mask, call_cost))
+
+
+def _window_span(spec: AttentionSpec, queries: int) -> int | None:
+    """The most keys that consecutive queries see between them."""
+    if spec.window is None:
+        return None
+    return queries + (spec.window - 1) * (1 if spec.causal else 2)
+
+
+def _batches(pieces: list[Piece], max_mask: int, call_cost: int) -> Iterator[list[Piece]]:
+    """`pieces` come longest first, so a batch is padded to the queries of its first."""
+    batch: list[Piece] = []
+    keys = useful = 0
+    for piece in pieces:
+        cost = (piece.queries + _GATHER_COST) * piece.keys
+        if batch:
+            queries, gathered = batch[0].queries, (len(batch) + 1) * max(keys, piece.keys)
+            padding = (queries + _GATHER_COST) * gathered - useful - cost
+            if padding > call_cost or gathered > _MAX_KEYS or queries * gathered > max_mask:
+                yield batch
+                batch, keys, useful = [], 0, 0
+        batch.append(piece)
+        keys, useful = max(keys, piece.keys), useful + cost
+    if batch:
+        yield batch

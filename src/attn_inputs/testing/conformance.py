@@ -1,0 +1,181 @@
+"""Runs a backend through the cases and compares it with the dense reference."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.attention import Attention
+from attn_inputs.backends import Backend, UnsupportedError
+from attn_inputs.builder import InputsBuilder
+from attn_inputs.config import BatchConfig, CacheGroup
+from attn_inputs.runner import GraphRunner
+from attn_inputs.testing.cases import CASES, Case
+from attn_inputs.testing.random_batches import place_blocks
+from attn_inputs.testing.step_data import StepData, live_cache, make_step
+from attn_inputs.testing.sync import no_sync
+
+# Absolute and relative, for inputs of unit variance.
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+@dataclass(frozen=True)
+class Report:
+    passed: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # a case, and the backend's reason
+
+
+def check_backend(
+    backend: str | type[Backend],
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    page_size: int = 16,
+    cases: Mapping[str, Case] = CASES,
+) -> Report:
+    """Run `check_case` on every case. A backend may refuse some, but not all of them."""
+    report = Report()
+    for name, case in cases.items():
+        try:
+            check_case(backend, case, device=device, dtype=dtype, page_size=page_size)
+        except UnsupportedError as refusal:
+            report.refused[name] = str(refusal)
+        except Exception as error:
+            error.add_note(f"in the case {name!r}")
+            raise
+        else:
+            report.passed.append(name)
+    if not report.passed:
+        raise AssertionError(f"the backend passed no case; it refused {report.refused}")
+    return report
+
+
+def check_case(
+    backend: str | type[Backend],
+    case: Case,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    page_size: int = 16,
+) -> None:
+    """Raise `AssertionError` if an output, a graph's padding or the cache comes out wrong.
+
+    `device` defaults to CUDA where there is one, and `dtype` to float16 there, else float32.
+    """
+    config = _config(case, device, page_size)
+    device = torch.device(config.device)
+    dtype = dtype or (torch.float16 if device.type == "cuda" else torch.float32)
+    group, generator = config.groups[-1] if case.cached else None, torch.Generator().manual_seed(0)
+    steps = [
+        make_step(case, place_blocks(batch, config, seed), group, dtype, device, generator)
+        for seed, batch in enumerate(case.steps)
+    ]
+    harness = _Harness(backend, case, config, steps[0])
+    for step in steps:
+        harness.run(step)()
+    if case.queued and device.type == "cuda":
+        with no_sync():
+            checks = [harness.run(steps[0])]
+        # The GPU is still held, so a plan that reuses its pinned memory spoils an earlier step.
+        checks += [harness.run(step) for step in steps[1:]]
+        for check in checks:
+            check()
+
+
+def _config(case: Case, device: str | torch.device | None, page_size: int) -> BatchConfig:
+    """The layer uses group 1, so that reading group 0's tables shows."""
+    rows = max(len(batch.input_lengths) for batch in case.steps) + 1
+    lengths = [
+        [sum(row) for row in zip(batch.input_lengths, batch.prefix_lengths, strict=True)]
+        for batch in case.steps
+    ]
+    size = page_size * case.pages_per_block
+    blocks = max(map(sum, lengths)) // size + rows + 2
+    groups = [
+        CacheGroup(block_size=size, num_blocks=blocks),
+        CacheGroup(
+            block_size=size, num_blocks=blocks, kernel_block_size=page_size, window=case.window
+        ),
+    ]
+    return BatchConfig(
+        max_batch_size=rows,
+        max_tokens=max(sum(batch.input_lengths) for batch in case.steps) + rows,
+        max_seq_len=max(max(row, default=1) for row in lengths),
+        groups=groups if case.cached else [],
+        device=str(device or ("cuda" if torch.cuda.is_available() else "cpu")),
+    )
+
+
+class _Harness:
+    """One layer with its builder and cache, run eagerly or by a `GraphRunner`."""
+
+    def __init__(
+        self, backend: str | type[Backend], case: Case, config: BatchConfig, first: StepData
+    ) -> None:
+        self._attention = Attention(
+            *(case.num_heads, case.num_kv_heads, case.head_dim),
+            v_head_dim=case.v_head_dim,
+            scale=case.scale,
+            causal=case.causal,
+            window=case.window,
+            softcap=case.softcap,
+            group=1 if case.cached else 0,
+            backend=backend,
+        )
+        self._builder = InputsBuilder(config)
+        self._cache = live_cache(case, first)
+        self._padding_is_zero = torch.ones((), dtype=torch.bool, device=config.device)
+        self._forward: Callable[..., torch.Tensor] = self._attend
+        if case.replayed:
+            sizes, counts = [config.max_batch_size], [config.max_tokens]
+            self._forward = GraphRunner(self._builder, self._attend_padded, sizes, counts).run
+
+    def run(self, step: StepData) -> Callable[[], None]:
+        """Enqueue the step, with no sync, and return the check of its results."""
+        for live, before in zip(self._cache or (), step.cache_before, strict=True):
+            live.copy_(before)
+        output = self._forward(step.batch.build(self._builder), **step.tensors)
+        caches = [live.clone() for live in self._cache or ()]
+        padding_is_zero = self._padding_is_zero.clone()
+        return lambda: _compare(step, output, caches, padding_is_zero)
+
+    def _attend(
+        self, inputs: PyAttentionInputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> torch.Tensor:
+        return self._attention(q, k, v, inputs, self._cache)
+
+    def _attend_padded(
+        self, inputs: PyAttentionInputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> torch.Tensor:
+        is_padding = (inputs.batch_id_per_token_device < 0)[:, None, None]
+        output = self._attend(inputs, *(x.masked_fill(is_padding, torch.nan) for x in (q, k, v)))
+        self._padding_is_zero.copy_(((output == 0) | ~is_padding).all())
+        # Whoever is given this memory next, and leaves some unwritten, finds NaN there.
+        result = output.clone()
+        output.fill_(torch.nan)
+        return result
+
+
+def _compare(
+    step: StepData, output: torch.Tensor, caches: list[torch.Tensor], padding_is_zero: torch.Tensor
+) -> None:
+    batch, dtype = step.batch, step.tensors["q"].dtype
+    where = (
+        f"{batch.phase} with input_lengths={list(batch.input_lengths)} and "
+        f"prefix_lengths={list(batch.prefix_lengths)}"
+    )
+    if output.dtype != dtype or not output.is_contiguous():
+        raise AssertionError(f"{where}: the output must be a contiguous {dtype} tensor")
+    torch.testing.assert_close(
+        output.to("cpu", torch.float64),
+        step.expected,
+        atol=_TOLERANCES[dtype],
+        rtol=_TOLERANCES[dtype],
+        msg=lambda details: f"{where}: the output differs from the dense reference. {details}",
+    )
+    if not padding_is_zero:
+        raise AssertionError(f"{where}: the output of the graph's padding is not zero")
+    for cache, expected in zip(caches, step.cache_after, strict=True):
+        if not torch.allclose(cache.cpu(), expected, atol=0, rtol=0, equal_nan=True):
+            raise AssertionError(f"{where}: the cache must gain the new tokens and nothing else")
