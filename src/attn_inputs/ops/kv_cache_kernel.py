@@ -1,0 +1,81 @@
+"""The Triton kernel behind `write_kv_cache`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn_inputs.ops.fixed_launch import FixedLaunch
+from attn_inputs.ops.launch import await_previous_kernel, jit
+
+_ELEMENTS_PER_PROGRAM = 1024
+
+
+@jit()
+def copy_heads(
+    source: tl.tensor,
+    source_strides: tl.tuple,  # ..., head, dim
+    target: tl.tensor,
+    target_strides: tl.tuple,
+    heads: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Copy some heads of one token."""
+    heads = heads.to(tl.int64)[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(DIM)).to(tl.int64)[None, :]
+    inside = (heads < HEADS) & (dims < DIM)
+    source += heads * source_strides[len(source_strides) - 2]
+    target += heads * target_strides[len(target_strides) - 2]
+    values = tl.load(source + dims * source_strides[len(source_strides) - 1], inside)
+    tl.store(target + dims * target_strides[len(target_strides) - 1], values, inside)
+
+
+@jit(sizes=["pages"])
+def _write(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    slot_mapping: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    k_cache_strides: tl.tuple,
+    v_cache_strides: tl.tuple,
+    slot_strides: tl.tuple,
+    pages: int,
+    PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    parts = tl.cdiv(HEADS, BLOCK_HEADS)
+    token = (tl.program_id(0) // parts).to(tl.int64)
+    heads = tl.program_id(0) % parts * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    slot = tl.load(slot_mapping + token * slot_strides[0]).to(tl.int64)
+    page, entry = slot // PAGE_SIZE, slot % PAGE_SIZE
+    if (slot >= 0) & (page < pages):
+        k_cache += page * k_cache_strides[0] + entry * k_cache_strides[1]
+        v_cache += page * v_cache_strides[0] + entry * v_cache_strides[1]
+        k += token * k_strides[0]
+        v += token * v_strides[0]
+        copy_heads(k, k_strides, k_cache, k_cache_strides, heads, HEADS, K_DIM)
+        copy_heads(v, v_strides, v_cache, v_cache_strides, heads, HEADS, V_DIM)
+
+
+def heads_per_program(heads: int, k_dim: int, v_dim: int) -> int:
+    fitting = _ELEMENTS_PER_PROGRAM // triton.next_power_of_2(max(k_dim, v_dim))
+    return int(min(max(fitting, 1), triton.next_power_of_2(heads)))
+
+
+def plan_write(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor
+) -> FixedLaunch:
+    pages, page_size, heads, k_dim = k_cache.shape
+    tokens, _, v_dim = v.shape
+    block = heads_per_program(heads, k_dim, v_dim)
+    strides = [tensor.stride() for tensor in (k, v, k_cache, v_cache, slot_mapping)]
+    scalars = (*strides, pages, page_size, heads, k_dim, v_dim, block)
+    return FixedLaunch(_write, tokens * triton.cdiv(heads, block), *scalars, num_warps=4)
