@@ -1,0 +1,48 @@
+"""Argument checks that the operations share. They read metadata only, so they never sync."""
+
+import torch
+from torch import Tensor
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}, but {first_name} is on {first.device}; "
+                "all tensors must be on one device"
+            )
+
+
+def check_dtype(name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
+    if tensor.dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {tensor.dtype}")
+
+
+def check_shape(name: str, tensor: Tensor, *allowed: tuple[int | str, ...]) -> None:
+    """A string in a shape names a dimension of any size."""
+    if not any(_has_shape(tensor, shape) for shape in allowed):
+        shapes = " or ".join(map(_spell, allowed))
+        raise ValueError(f"{name} must have shape {shapes}, not {_spell(tensor.shape)}")
+
+
+def check_output(
+    name: str, tensor: Tensor, shape: tuple[int | str, ...], *dtypes: torch.dtype
+) -> None:
+    check_dtype(name, tensor, *dtypes)
+    check_shape(name, tensor, shape)
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
+
+
+def _has_shape(tensor: Tensor, shape: tuple[int | str, ...]) -> bool:
+    return tensor.ndim == len(shape) and all(
+        isinstance(wanted, str) or wanted == size
+        for wanted, size in zip(shape, tensor.shape, strict=True)
+    )
+
+
+def _spell(shape: tuple[int | str, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

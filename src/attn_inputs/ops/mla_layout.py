@@ -1,0 +1,23 @@
+"""The entry that one token takes in an MLA cache, and the shapes that such a cache comes in."""
+
+from torch import Tensor
+
+LATENT = 512
+ROPE = 64
+
+# fp8_ds_mla: float8 latent values in tiles, a float32 scale a tile, bfloat16 RoPE values.
+TILE = 128
+TILES = LATENT // TILE
+SCALES_START = LATENT
+ROPE_START = SCALES_START + 4 * TILES
+FP8_MAX = 448.0
+MIN_SCALE = 2.0**-13  # FlashMLA's floor of 1e-4, rounded up to a power of two
+
+ENTRY_SIZES = {"fp8_ds_mla": ROPE_START + 2 * ROPE, "none": LATENT + ROPE}
+
+
+def without_head(kv_cache: Tensor) -> Tensor:
+    """A cache of any accepted shape as blocks × block_size × entry."""
+    if kv_cache.ndim == 3:
+        return kv_cache
+    return kv_cache.squeeze(1 if kv_cache.shape[1] == 1 else 2)

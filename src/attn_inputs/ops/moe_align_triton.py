@@ -1,0 +1,185 @@
+"""The Triton kernels of `moe_align_block_size`: a stable counting sort, without atomics.
+
+The ids are cut into chunks. An id's place is its expert's start, plus that expert's ids in earlier
+chunks, plus those earlier in its own chunk. A few ids take one launch, in which every program
+counts them all; more take two launches before it, which count each chunk and sum the counts.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn_inputs.ops.fixed_launch import FixedLaunch
+from attn_inputs.ops.launch import await_previous_kernel, jit
+
+PADDED_BLOCKS = tl.constexpr(16)  # blocks of the output that one program pads
+SUMMED_EXPERTS = tl.constexpr(8)  # one 32-byte sector of a row of counts
+SUMMED_CHUNKS = tl.constexpr(512)
+
+
+def plan(
+    topk_ids: Tensor, length: int, blocks: int, num_experts: int, block_size: int
+) -> Callable[..., None]:
+    count = topk_ids.numel()
+    # Contiguous ids are read as one column, so that every k shares a binary.
+    flat = topk_ids.is_contiguous() or topk_ids.ndim == 1
+    strides = (1 if topk_ids.is_contiguous() else topk_ids.stride(0)), topk_ids.stride(-1)
+    ids = (count, strides[0], 0 if flat else strides[1], 1 if flat else topk_ids.shape[1])
+    bins = max(32, triton.next_power_of_2(num_experts))
+    span, chunk = _tiling(count, bins)
+    chunks = triton.cdiv(count, chunk)
+    padders = triton.cdiv(max(blocks, triton.cdiv(length, block_size), 1), PADDED_BLOCKS.value)
+    place = FixedLaunch(
+        _place_kernel,
+        chunks + padders,
+        *(*ids, num_experts, length, blocks),
+        *(bins, block_size, min(triton.next_power_of_2(block_size), 128), span, chunk),
+        num_warps=chunk // 32,
+    )
+    if span:
+        return lambda topk_ids, *outputs: place(topk_ids, topk_ids, *outputs)
+    count_chunks = FixedLaunch(_count_kernel, chunks, *ids, num_experts, bins, chunk, num_warps=1)
+    sum_counts = FixedLaunch(_sum_kernel, bins // SUMMED_EXPERTS.value, chunks, bins, num_warps=8)
+
+    def sort(topk_ids: Tensor, *outputs: Tensor) -> None:
+        counts = topk_ids.new_empty((chunks + 1) * bins, dtype=torch.int32)
+        count_chunks(topk_ids, counts)
+        sum_counts(counts)
+        place(topk_ids, counts, *outputs)
+
+    return sort
+
+
+def _tiling(count: int, bins: int) -> tuple[int, int]:
+    for span in 128, 512, 2048:
+        if count <= span:
+            return span, 128
+    return 0, 128
+
+
+@jit(sizes=["count"])
+def _count_kernel(
+    topk_ids: tl.tensor,
+    counts: tl.tensor,  # (chunks + 1) × BINS
+    count: tl.tensor,
+    token_stride: tl.tensor,
+    rank_stride: tl.tensor,
+    K: tl.constexpr,
+    num_experts: tl.tensor,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    chunk = tl.program_id(0)
+    index = chunk * CHUNK + tl.arange(0, CHUNK)
+    expert = _load_ids(index, topk_ids, count, token_stride, rank_stride, K, num_experts)
+    tl.store(_row(counts, chunk, BINS), tl.histogram(expert, BINS, expert >= 0))
+
+
+@jit(sizes=["chunks"])
+def _sum_kernel(
+    counts: tl.tensor,
+    chunks: tl.tensor,
+    BINS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Replace each row by the sum of the rows above it. The extra last row gets the totals."""
+    await_previous_kernel(OVERLAP)
+    expert = tl.program_id(0) * SUMMED_EXPERTS + tl.arange(0, SUMMED_EXPERTS)[None, :]
+    carried = tl.zeros([1, SUMMED_EXPERTS], tl.int32)
+    first = 0
+    while first < chunks:
+        chunk = first + tl.arange(0, SUMMED_CHUNKS)[:, None]
+        cells = counts + chunk.to(tl.int64) * BINS + expert
+        own = tl.load(cells, chunk < chunks, 0)
+        tl.store(cells, carried + tl.cumsum(own, axis=0) - own, chunk < chunks)
+        carried += tl.sum(own, axis=0, keep_dims=True)
+        first += SUMMED_CHUNKS
+    tl.store(counts + chunks.to(tl.int64) * BINS + expert, carried)
+
+
+@jit(sizes=["count", "length", "blocks"])
+def _place_kernel(
+    topk_ids: tl.tensor,
+    counts: tl.tensor,  # as `_sum_kernel` leaves them; unread when SPAN is set
+    sorted_token_ids: tl.tensor,  # length
+    experts_ids: tl.tensor,  # blocks
+    num_tokens_post_pad: tl.tensor,
+    count: tl.tensor,
+    token_stride: tl.tensor,
+    rank_stride: tl.tensor,
+    K: tl.constexpr,
+    num_experts: tl.tensor,
+    length: tl.tensor,
+    blocks: tl.tensor,
+    BINS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,  # at least `count`, or 0 to read `counts`
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The first programs place a chunk each, and the rest write what holds no token."""
+    await_previous_kernel(OVERLAP)
+    program, chunks = tl.program_id(0), tl.cdiv(count, CHUNK)
+    index = tl.minimum(program, chunks) * CHUNK + tl.arange(0, CHUNK)
+    expert = _load_ids(index, topk_ids, count, token_stride, rank_stride, K, num_experts)
+    if SPAN:
+        every = tl.arange(0, SPAN)
+        ids = _load_ids(every, topk_ids, count, token_stride, rank_stride, K, num_experts)
+        totals = tl.histogram(ids, BINS, ids >= 0)
+        earlier = tl.zeros([BINS], tl.int32)
+        if SPAN > CHUNK and program < chunks:
+            earlier = tl.histogram(ids, BINS, (ids >= 0) & (every < program * CHUNK))
+    else:
+        totals = tl.load(_row(counts, chunks, BINS))
+        earlier = tl.load(_row(counts, tl.minimum(program, chunks), BINS))
+    padded = tl.cdiv(totals, BLOCK_SIZE) * BLOCK_SIZE
+    ends = tl.cumsum(padded, axis=0)
+    starts = ends - padded
+
+    if program < chunks:
+        same_and_before = (expert[:, None] == expert[None, :]) & (index[:, None] < index[None, :])
+        rank = tl.sum(same_and_before.to(tl.int32), axis=0)
+        first = tl.gather(starts + earlier, tl.maximum(expert, 0), axis=0)
+        tl.store(sorted_token_ids + first + rank, index, expert >= 0)
+    else:
+        block = (program - chunks) * PADDED_BLOCKS + tl.arange(0, PADDED_BLOCKS)
+        owner = tl.sum((ends[None, :] // BLOCK_SIZE <= block[:, None]).to(tl.int32), axis=1)
+        tl.store(experts_ids + block, tl.where(owner < BINS, owner, -1), block < blocks)
+        # Past the last run this is the last expert's end, so that everything there is padding.
+        tokens_end = tl.gather(starts + totals, tl.minimum(owner, BINS - 1), axis=0)
+        for first_column in range(0, BLOCK_SIZE, COLUMNS):
+            column = first_column + tl.arange(0, COLUMNS)[None, :]
+            place = block[:, None].to(tl.int64) * BLOCK_SIZE + column
+            is_padding = (place >= tokens_end[:, None]) & (place < length) & (column < BLOCK_SIZE)
+            tl.store(sorted_token_ids + place, count, is_padding)
+        if program == chunks:
+            tl.store(num_tokens_post_pad, tl.sum(padded))
+
+
+@jit()
+def _load_ids(
+    index: tl.tensor,
+    topk_ids: tl.tensor,
+    count: tl.tensor,
+    token_stride: tl.tensor,
+    rank_stride: tl.tensor,
+    K: tl.constexpr,
+    num_experts: tl.tensor,
+) -> tl.tensor:
+    """The experts at these flat indices, or −1 where there is none."""
+    offset = (index // K).to(tl.int64) * token_stride + (index % K).to(tl.int64) * rank_stride
+    expert = tl.load(topk_ids + offset, index < count).to(tl.int64)
+    return tl.where((index < count) & (expert >= 0) & (expert < num_experts), expert, -1).to(
+        tl.int32
+    )
+
+
+@jit()
+def _row(counts: tl.tensor, chunk: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    return counts + chunk.to(tl.int64) * BINS + tl.arange(0, BINS)
