@@ -6,7 +6,7 @@ buffers, the aliases and the linter read it directly, so it must not import torc
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import Literal, get_args
 
 TYPE_NAME = "PyAttentionInputs"
 
@@ -49,6 +49,14 @@ class TensorField:
     @property
     def device_name(self) -> str:
         return f"{self.name}_device"
+
+    @property
+    def item_bytes(self) -> int:
+        return 8 if self.dtype == "int64" else 4
+
+    @property
+    def is_table(self) -> bool:
+        return self.shape in (Shape.BLOCKS, Shape.KERNEL_BLOCKS)
 
     @property
     def list_names(self) -> tuple[str, ...]:
@@ -177,6 +185,10 @@ CARRIED = (
     "context_parallel_info",
     "headwise_config",
 )
+
+# In the order of the C++ `Phase`.
+PhaseName = Literal["decode", "prefill", "target_verify"]
+PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
 
 TENSOR_NAMES = tuple(name for field in TENSOR_FIELDS for name in field.names)
 FIELD_NAMES = (*TENSOR_NAMES, *SCALARS, *FLAGS, *CARRIED)

@@ -1,0 +1,174 @@
+// torch tensors, read and made through DLPack's exchange API, so that libtorch is never linked.
+#pragma once
+
+#include <attn_inputs/support.h>
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+namespace attn_inputs::bindings {
+
+namespace py = pybind11;
+
+// The parts of DLPack 1.x's ABI that are used here.
+namespace dl {
+
+enum TypeCode : uint8_t { kInt = 0, kUInt = 1, kComplex = 5 };
+
+struct Device {
+  static constexpr int32_t kCpu = 1;
+  int32_t type = kCpu;
+  int32_t index = 0;
+
+  bool is_cpu() const { return type == kCpu; }
+  bool operator==(Device other) const {
+    return type == other.type && (is_cpu() || index == other.index);
+  }
+};
+
+struct Dtype {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes;
+
+  bool operator==(Dtype other) const {
+    return code == other.code && bits == other.bits && lanes == other.lanes;
+  }
+};
+
+struct Tensor {
+  char* data;
+  Device device;
+  int32_t rank;
+  Dtype dtype;
+  int64_t* shape;
+  int64_t* strides;  // in items
+  uint64_t byte_offset;
+
+  int64_t items() const {
+    int64_t count = 1;
+    for (int dim = 0; dim < rank; ++dim) count *= shape[dim];
+    return count;
+  }
+  int64_t item_bytes() const { return dtype.bits * dtype.lanes / 8; }
+
+  bool is_contiguous() const {
+    int64_t expected = 1;
+    for (int dim = rank - 1; dim >= 0; expected *= shape[dim--]) {
+      if (shape[dim] > 1 && strides[dim] != expected) return items() == 0;
+    }
+    return true;
+  }
+};
+
+struct Managed {
+  uint32_t major, minor;
+  void* context;
+  void (*deleter)(Managed*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
+struct ExchangeApi {
+  uint32_t major, minor;
+  ExchangeApi* older;
+  void* allocator;
+  int (*export_owning)(void* object, Managed** out);
+  int (*import_owning)(Managed* tensor, void** out);
+  int (*export_borrowed)(void* object, Tensor* out);
+  int (*current_stream)(int32_t device_type, int32_t index, void** out);
+};
+
+}  // namespace dl
+
+struct PlacementError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// Set once, when the module loads.
+inline const dl::ExchangeApi* exchange = nullptr;
+inline PyTypeObject* tensor_type = nullptr;
+
+inline void connect_to_torch() {
+  py::object type = py::module_::import("torch").attr("Tensor");
+  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+    exchange = static_cast<dl::ExchangeApi*>(capsule.cast<py::capsule>().get_pointer());
+  }
+  while (exchange != nullptr && exchange->major != 1) exchange = exchange->older;
+  if (exchange == nullptr) throw py::import_error("attn_inputs needs torch 2.11 or later");
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
+
+inline bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), tensor_type); }
+inline const char* type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+inline std::string attribute_text(py::handle object, const char* name) {
+  return py::str(object.attr(name));
+}
+
+// Borrowed: the shape and strides hold until Python code next runs.
+inline dl::Tensor describe(py::handle object, const char* name) {
+  if (!is_tensor(object)) {
+    refuse<py::type_error>(name, " must be a torch.Tensor, not ", type_name(object));
+  }
+  dl::Tensor tensor;
+  const bool failed = exchange->export_borrowed(object.ptr(), &tensor) != 0;
+  if (failed || (tensor.data == nullptr && tensor.items() > 0)) {
+    PyErr_Clear();
+    refuse<py::type_error>(name, " must be a dense tensor with memory of its own, not a ",
+                           attribute_text(object, "layout"), " ", type_name(object), " on ",
+                           attribute_text(object, "device"));
+  }
+  tensor.data += tensor.byte_offset;
+  return tensor;
+}
+
+inline void* current_stream(dl::Device device) {
+  void* stream = nullptr;
+  if (!device.is_cpu() && exchange->current_stream(device.type, device.index, &stream) != 0) {
+    throw py::error_already_set();
+  }
+  return stream;
+}
+
+// Shares a tensor's memory. Its views have storages of their own, so nothing done to one can
+// move or free the memory, and they may outlive everything else.
+class Memory {
+ public:
+  Memory() = default;
+
+  explicit Memory(py::handle tensor) {
+    describe(tensor, "a buffer");
+    dl::Managed* managed = nullptr;
+    if (exchange->export_owning(tensor.ptr(), &managed) != 0) throw py::error_already_set();
+    owner_.reset(managed, [](dl::Managed* held) { held->deleter(held); });
+  }
+
+  explicit operator bool() const { return owner_ != nullptr; }
+  const dl::Tensor& tensor() const { return owner_->tensor; }
+  char* data() const { return tensor().data + tensor().byte_offset; }
+
+  // A contiguous view at `start`: `length` items, or `length` × `width` if a width is given.
+  py::object view(char* start, int64_t length, int64_t width = 0) const {
+    struct View {
+      dl::Managed managed;
+      std::shared_ptr<dl::Managed> owner;
+      int64_t shape[2], strides[2];
+    };
+    auto* view = new View{{1, 0, nullptr, nullptr, 0, tensor()}, owner_, {length, width},
+                          {width > 0 ? width : 1, 1}};
+    view->managed.context = view;
+    view->managed.deleter = [](dl::Managed* self) { delete static_cast<View*>(self->context); };
+    dl::Tensor& shown = view->managed.tensor;
+    shown = {start, shown.device, width > 0 ? 2 : 1, shown.dtype, view->shape, view->strides, 0};
+    void* object = nullptr;
+    if (exchange->import_owning(&view->managed, &object) != 0) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
+  }
+
+ private:
+  std::shared_ptr<dl::Managed> owner_;
+};
+
+}  // namespace attn_inputs::bindings

@@ -1,0 +1,174 @@
+// The cache blocks that each request owns, and how much of that the device already has.
+#pragma once
+
+#include <vector>
+
+#include "support.h"
+
+namespace attn_inputs {
+
+using Ints = std::vector<int32_t>;
+
+struct CacheGroup {
+  CacheGroup(int32_t block_size, int32_t num_blocks, int32_t split, int32_t window, int32_t width)
+      : block_size(block_size), num_blocks(num_blocks), split(split), window(window), width(width) {
+    for (int bits = 0; bits < 31; ++bits) {
+      if (block_size == 1 << bits) shift = bits;
+    }
+  }
+
+  int32_t block_of(int32_t position) const {
+    return shift >= 0 ? position >> shift : position / block_size;
+  }
+
+  // Checks ids and turns −1 into 0. `owner()` names them in an error. True if all are real.
+  template <class Owner>
+  bool normalize(int32_t* ids, size_t count, Owner owner) const {
+    const Range range = check_range(ids, count, -1, num_blocks - 1, [&](size_t i) {
+      refuse(owner(), ": block id ", ids[i], " at index ", i, " is outside -1 to ", num_blocks - 1,
+             " (num_blocks=", num_blocks, ")");
+    });
+    if (range.lowest < 0) std::replace(ids, ids + count, -1, 0);
+    return range.lowest > 0;
+  }
+
+  int32_t block_size;
+  int32_t num_blocks;
+  int32_t split;   // kernel blocks in a block
+  int32_t window;  // max_seq_len where the group keeps everything
+  int32_t width;   // blocks in max_seq_len tokens
+  int32_t shift = -1;
+};
+
+// A stretch of a row known to hold only real blocks. It spares each step a scan of the context.
+struct RealRun {
+  int32_t begin = 0;
+  int32_t end = 0;
+
+  // The first index in [first, last] without a real block, or −1 if there is none.
+  int32_t find_missing(const int32_t* ids, int32_t count, int32_t first, int32_t last) {
+    if (first < begin || first > end) begin = end = first;
+    while (end <= last) {
+      if (end >= count || ids[end] == 0) return end;
+      ++end;
+    }
+    return -1;
+  }
+};
+
+struct RequestBlocks {
+  Ints ids;
+  RealRun real;
+  int32_t synced = 0;  // leading ids that the device's copy has
+  bool lent = false;   // a built step may point into `ids`
+};
+
+class BlockStore {
+ public:
+  BlockStore(std::vector<CacheGroup> groups, int32_t max_requests)
+      : groups_(std::move(groups)),
+        max_requests_(max_requests),
+        requests_(groups_.size() * max_requests) {}
+
+  const std::vector<CacheGroup>& groups() const { return groups_; }
+  int32_t max_requests() const { return max_requests_; }
+  RequestBlocks* requests(size_t group) { return requests_.data() + group * max_requests_; }
+
+  void assign(int64_t request, Ints& ids, int64_t group_index) {
+    const CacheGroup& group = checked_group(group_index);
+    check_request(request);
+    check_room(group, request, ids.size());
+    const bool all_real =
+        group.normalize(ids.data(), ids.size(), [&] { return text("request ", request); });
+
+    RequestBlocks& blocks = requests(group_index)[request];
+    const auto synced_end = blocks.ids.begin() + blocks.synced;
+    const auto changed = std::mismatch(blocks.ids.begin(), synced_end, ids.begin(), ids.end());
+    const auto unchanged = static_cast<int32_t>(changed.first - blocks.ids.begin());
+    replace(blocks, copy_with_room(ids));
+    blocks.synced = unchanged;
+    blocks.real = {0, all_real ? static_cast<int32_t>(ids.size()) : 0};
+  }
+
+  void append(const Ints& request_indices, Ints& ids, int64_t group_index) {
+    const CacheGroup& group = checked_group(group_index);
+    const bool one_for_all = request_indices.size() == 1;
+    if (!one_for_all && request_indices.size() != ids.size()) {
+      refuse("append got ", request_indices.size(), " request indices for ", ids.size(),
+             " block ids; pass one index for each id, or one for all");
+    }
+    for (const int32_t request : request_indices) check_request(request);
+    group.normalize(ids.data(), ids.size(), [] { return "append"; });
+
+    const auto request_of = [&](size_t i) { return request_indices[one_for_all ? 0 : i]; };
+    RequestBlocks* const all = requests(group_index);
+    size_t done = 0;
+    try {
+      for (; done < ids.size(); ++done) {
+        RequestBlocks& blocks = all[request_of(done)];
+        check_room(group, request_of(done), blocks.ids.size() + 1);
+        if (blocks.ids.size() == blocks.ids.capacity()) replace(blocks, copy_with_room(blocks.ids));
+        blocks.ids.push_back(ids[done]);
+      }
+    } catch (...) {
+      while (done > 0) all[request_of(--done)].ids.pop_back();
+      throw;
+    }
+  }
+
+  void release(int64_t request) {
+    check_request(request);
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      RequestBlocks& blocks = requests(group)[request];
+      replace(blocks, {});
+      blocks.real = {};
+      blocks.synced = 0;
+    }
+  }
+
+  // Call once no step points into replaced rows any more.
+  void drop_replaced() { replaced_.clear(); }
+
+  const CacheGroup& checked_group(int64_t group) const {
+    if (group < 0 || group >= static_cast<int64_t>(groups_.size())) {
+      refuse("there is no cache group ", group, ": the config has ", groups_.size());
+    }
+    return groups_[group];
+  }
+
+ private:
+  static Ints copy_with_room(const Ints& ids) {
+    Ints copy;
+    copy.reserve(ids.size() + ids.size() / 2 + 16);
+    copy.assign(ids.begin(), ids.end());
+    return copy;
+  }
+
+  // The current step's host tables are made on first read, so the ids it shows must outlive this.
+  void replace(RequestBlocks& blocks, Ints ids) {
+    if (blocks.lent) replaced_.push_back(std::move(blocks.ids));
+    blocks.lent = false;
+    blocks.ids = std::move(ids);
+  }
+
+  void check_request(int64_t request) const {
+    if (request < 0 || request >= max_requests_) {
+      refuse("request index ", request, " is outside 0 to ", max_requests_ - 1,
+             " (max_requests=", max_requests_, ")");
+    }
+  }
+
+  static void check_room(const CacheGroup& group, int64_t request, size_t count) {
+    if (count > static_cast<size_t>(group.width)) {
+      refuse("request ", request, " would hold ", count, " blocks, but max_seq_len needs at most ",
+             group.width);
+    }
+  }
+
+  std::vector<CacheGroup> groups_;
+  int32_t max_requests_;
+  std::vector<RequestBlocks> requests_;  // groups × max_requests
+  std::vector<Ints> replaced_;
+};
+
+}  // namespace attn_inputs

@@ -1,0 +1,1 @@
+"""The staging ring, the fixed device buffers and their padding."""

@@ -1,0 +1,1 @@
+"""The methods of `PyAttentionInputs` that need torch or no speed. The bindings call them."""

@@ -1,0 +1,89 @@
+"""`repr` of a container and of a pair. Only host values are read, so neither syncs."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from attn_inputs.fields import SCALARS, TENSOR_FIELDS
+
+if TYPE_CHECKING:
+    from attn_inputs._core import HostDeviceTensor, PyAttentionInputs
+
+_MAX_ROWS = 16
+_MAX_BLOCKS = 6
+_COLUMNS = ("input_lengths", "prefix_lengths", "kv_lengths", "sequence_lengths", "cu_seqlens")
+
+
+def _outline(tensor: torch.Tensor | None) -> str:
+    if tensor is None:
+        return "None"
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"
+
+
+def describe_pair(pair: "HostDeviceTensor") -> str:
+    try:
+        return f"HostDeviceTensor(host={_outline(pair.host)}, device={_outline(pair.device)})"
+    except RuntimeError as error:
+        return f"HostDeviceTensor(<{error}>)"
+
+
+def _phase(inputs: "PyAttentionInputs") -> str:
+    if inputs.is_target_verify:
+        return "target_verify"
+    return "prefill" if inputs.is_prefill else "decode"
+
+
+def _blocks(row: torch.Tensor) -> str:
+    real = (row > 0).nonzero()
+    count = int(real[-1]) + 1 if len(real) else 0
+    shown = " ".join(map(str, row[: min(count, _MAX_BLOCKS)].tolist()))
+    return shown if count <= _MAX_BLOCKS else f"{shown} … ({count})"
+
+
+def _table(inputs: "PyAttentionInputs") -> list[str]:
+    tensors = {name: getattr(inputs, name) for name in _COLUMNS}
+    tensors = {name: t for name, t in tensors.items() if t is not None and t.dim() == 1 and len(t)}
+    if "prefix_lengths" in tensors:
+        tensors.pop("sequence_lengths", None)
+    rows = max((len(t) - (name == "cu_seqlens") for name, t in tensors.items()), default=0)
+    shown = min(rows, _MAX_ROWS)
+    if not shown:
+        return []
+    columns = {"row": list(map(str, range(shown)))}
+    columns |= {name: list(map(str, t[:shown].tolist())) for name, t in tensors.items()}
+    blocks = inputs.kv_cache_block_id
+    if blocks is not None and blocks.dim() == 2:
+        columns["blocks"] = [_blocks(row) for row in blocks[:shown]]
+
+    lines = [""] * (shown + 1)
+    for name, cells in columns.items():
+        width = max(map(len, (name, *cells)))
+        align = str.ljust if name == "blocks" else str.rjust
+        for line, cell in enumerate((name, *cells, *[""] * (shown - len(cells)))):
+            lines[line] += "  " + align(cell, width)
+    return [line.rstrip() for line in lines] + [f"  … {rows - shown} more rows"] * (rows > shown)
+
+
+def _sides(inputs: "PyAttentionInputs") -> list[str]:
+    """What a hand-filled container holds, by side."""
+    sides: dict[tuple[bool, ...], list[str]] = {}
+    for field in TENSOR_FIELDS:
+        has = tuple(getattr(inputs, name) is not None for name in field.names[:2])
+        sides.setdefault(has, []).append(field.name)
+    labels = {(True, True): "both sides", (True, False): "host only", (False, True): "device only"}
+    return [f"  {label}: {', '.join(sides[has])}" for has, label in labels.items() if has in sides]
+
+
+def describe_inputs(inputs: "PyAttentionInputs") -> str:
+    try:
+        scalars = ", ".join(f"{name}={getattr(inputs, name)}" for name in SCALARS)
+    except RuntimeError:
+        return "PyAttentionInputs(expired)"
+    kind = _phase(inputs) + (", padded for a graph" if inputs.is_cuda_graph else "")
+    group = f", group {inputs.group}" if inputs.group else ""
+    lines = [f"PyAttentionInputs({kind}, on {inputs.device}{group}, {scalars})"]
+    try:
+        lines += _table(inputs)
+    except RuntimeError:  # host values can't be read during a capture
+        return lines[0]
+    return "\n".join(lines if inputs._buffers is not None else lines + _sides(inputs))

@@ -1,0 +1,7 @@
+"""`GraphRunner`: a model's `forward`, captured once a bucket and replayed."""
+
+from attn_inputs.runner.buckets import Bucket
+from attn_inputs.runner.capture import CaptureError
+from attn_inputs.runner.graph_runner import GraphRunner, RunnerStats
+
+__all__ = ["Bucket", "CaptureError", "GraphRunner", "RunnerStats"]

@@ -1,0 +1,194 @@
+"""Choosing a bucket, capturing it on first use, and replaying it."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, get_args
+
+import torch
+
+from attn_inputs._core import PlacementError, PyAttentionInputs
+from attn_inputs.buffers.tensors import FixedTensors, tensor_transport
+from attn_inputs.builder import InputsBuilder
+from attn_inputs.fields import PHASES, PhaseName
+from attn_inputs.runner.buckets import Bucket, Buckets
+from attn_inputs.runner.capture import Capturer
+from attn_inputs.runner.graph import COMBO_POSITIONS, BucketGraph
+from attn_inputs.runner.outputs import Per
+
+Output = TypeVar("Output")
+
+
+@dataclass(slots=True)
+class RunnerStats:
+    hits: int = 0  # steps replayed
+    eager: int = 0  # steps that fitted no bucket
+    captures: int = 0
+    real_tokens: int = 0  # of the replayed steps
+    bucket_tokens: int = 0
+
+    @property
+    def padding_waste(self) -> float:
+        """The share of replayed tokens that were padding."""
+        return 1 - self.real_tokens / self.bucket_tokens if self.bucket_tokens else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.hits} replays of {self.captures} graphs, {self.eager} eager steps,"
+            f" {self.padding_waste:.1%} padding"
+        )
+
+
+class GraphRunner(Generic[Output]):
+    """Runs `forward(inputs, **tensors)` through the smallest captured graph that fits the step.
+
+    Decode steps are bucketed by `batch_sizes`, and other phases by both lists; what fits none runs
+    eagerly. Tensors have one entry a token, and so have outputs unless `outputs="rows"`. With
+    `copy_outputs=False` the results are views, good until the next `run`.
+    """
+
+    def __init__(
+        self,
+        builder: InputsBuilder,
+        forward: Callable[..., Output],
+        batch_sizes: Iterable[int],
+        token_counts: Iterable[int] = (),
+        outputs: Per = "tokens",
+        copy_outputs: bool = True,
+    ) -> None:
+        if not isinstance(builder, InputsBuilder) or not callable(forward):
+            raise TypeError("GraphRunner takes an InputsBuilder, then the function to capture")
+        if outputs not in get_args(Per):
+            raise ValueError(f"outputs must be 'tokens' or 'rows', not {outputs!r}")
+        self.stats = RunnerStats()
+        self._buckets = Buckets(builder.config, batch_sizes, token_counts)
+        self._buffers = builder._buffers
+        self._current_step = builder._buffers.core.current_step
+        self._forward, self._per, self._copy_outputs = forward, outputs, copy_outputs
+        self._transport = tensor_transport(builder.device)
+        self._capturer = Capturer(builder.device) if builder.device.type == "cuda" else None
+        self._tensors: dict[PhaseName, FixedTensors] = {}
+        self._graphs: dict[Bucket, BucketGraph] = {}
+        self._lock = threading.RLock()
+
+    def bucket_for(self, phase: PhaseName, batch_size: int, total_tokens: int) -> Bucket | None:
+        """The bucket that `run` would take for such a step, or None if it would run eagerly."""
+        if phase not in PHASES:
+            raise ValueError(f"phase must be one of {', '.join(PHASES)}, not {phase!r}")
+        return self._buckets.smallest(phase, batch_size, total_tokens)
+
+    def run(self, inputs: PyAttentionInputs, /, **tensors: torch.Tensor) -> Output:
+        """Run the builder's current step, and return the real part of the outputs."""
+        with self._lock:
+            phase, rows, tokens, positions = self._current_step(inputs)
+            bucket = self._buckets.smallest(PHASES[phase], rows, tokens)
+            return self._run(bucket, inputs, tensors, rows, tokens, positions)
+
+    def run_in(
+        self, bucket: Bucket | None, inputs: PyAttentionInputs, /, **tensors: torch.Tensor
+    ) -> Output:
+        """`run` in a given bucket, or eagerly for None: for ranks that must all take the same."""
+        with self._lock:
+            phase, rows, tokens, positions = self._current_step(inputs)
+            if bucket is not None:
+                if bucket not in self._buckets:
+                    raise ValueError(f"{bucket} is not one of this runner's buckets")
+                other_phase = rows > 0 and bucket.phase != PHASES[phase]
+                if other_phase or rows > bucket.batch_size or tokens > bucket.total_tokens:
+                    raise ValueError(
+                        f"a {PHASES[phase]} step of {rows} rows and {tokens} tokens"
+                        f" doesn't fit {bucket}"
+                    )
+            return self._run(bucket, inputs, tensors, rows, tokens, positions)
+
+    def capture(self, /, **example_tensors: torch.Tensor) -> None:
+        """Capture every bucket now. The examples give only names, dtypes and trailing shapes."""
+        from rich.console import Console
+        from rich.progress import track
+
+        console = Console(stderr=True)
+        with self._lock:
+            if self._buffers.core.frozen or self._buffers.core.capturing():
+                raise RuntimeError("capture can't be called in a capture")
+            buckets = [bucket for phase in PHASES for bucket in self._buckets.of_phase(phase)]
+            for bucket in track(
+                [bucket for bucket in buckets if bucket not in self._graphs],
+                "Capturing graphs",
+                console=console,
+                transient=True,
+                disable=not console.is_terminal,
+            ):
+                self._capture(bucket, example_tensors, None)
+
+    def _run(
+        self,
+        bucket: Bucket | None,
+        inputs: PyAttentionInputs,
+        tensors: dict[str, torch.Tensor],
+        rows: int,
+        tokens: int,
+        positions: torch.Tensor | None,
+    ) -> Any:
+        if bucket is None:
+            return self._run_eagerly(inputs, tensors, tokens)
+        if positions is not None:
+            tensors[COMBO_POSITIONS] = _by_token(positions, tokens)
+        graph = self._graphs.get(bucket)
+        if graph is None:
+            _check_per_token(tensors, tokens, self._buffers.device)
+            graph = self._capture(bucket, tensors, inputs)
+        graph.loader.load(tensors, tokens, bucket.total_tokens)
+        outputs = graph.replay(inputs)
+        stats = self.stats
+        stats.hits += 1
+        stats.real_tokens += tokens
+        stats.bucket_tokens += bucket.total_tokens
+        return outputs.real_part(rows if self._per == "rows" else tokens, self._copy_outputs)
+
+    def _run_eagerly(
+        self, inputs: PyAttentionInputs, tensors: Mapping[str, torch.Tensor], tokens: int
+    ) -> Output:
+        _check_per_token(tensors, tokens, self._buffers.device)
+        with torch.no_grad():
+            outputs = self._forward(inputs, **tensors)
+        self.stats.eager += 1
+        return outputs
+
+    def _capture(
+        self, bucket: Bucket, examples: Mapping[str, torch.Tensor], step: PyAttentionInputs | None
+    ) -> BucketGraph:
+        """Nothing is kept of a capture that fails."""
+        fixed = self._tensors.get(bucket.phase)
+        if fixed is None:
+            largest = next(self._buckets.of_phase(bucket.phase))
+            fixed = FixedTensors(self._transport, examples, largest.total_tokens)
+        graph = BucketGraph(
+            bucket, self._buffers, fixed, self._forward, self._per, self._capturer, step
+        )
+        self._tensors[bucket.phase], self._graphs[bucket] = fixed, graph
+        self.stats.captures += 1
+        return graph
+
+
+def _by_token(positions: torch.Tensor, tokens: int) -> torch.Tensor:
+    if positions.dim() != 1:
+        return positions
+    if tokens == 0 or len(positions) % tokens:
+        raise ValueError(f"{len(positions)} combo_position_ids don't divide among {tokens} tokens")
+    return positions.unflatten(0, (tokens, -1))
+
+
+def _check_per_token(
+    tensors: Mapping[str, torch.Tensor], tokens: int, device: torch.device
+) -> None:
+    """Off the fast path: a replay's loader makes these checks itself."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+        if tensor.device != device:
+            raise PlacementError(f"{name} is on {tensor.device}, but the builder is on {device}")
+        if tensor.shape[:1] != (tokens,):
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but must have one entry for each of the"
+                f" step's {tokens} tokens"
+            )
