@@ -11,11 +11,11 @@ _ELEMENTS_PER_PROGRAM = 1024
 
 
 @jit()
-def copy_heads(
+def _copy_heads(
     source: tl.tensor,
-    source_strides: tl.tuple,  # ..., head, dim
+    source_strides: tl.tuple,  # token, head, dim
     target: tl.tensor,
-    target_strides: tl.tuple,
+    target_strides: tl.tuple,  # page, entry, head, dim
     heads: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -24,10 +24,10 @@ def copy_heads(
     heads = heads.to(tl.int64)[:, None]
     dims = tl.arange(0, triton.next_power_of_2(DIM)).to(tl.int64)[None, :]
     inside = (heads < HEADS) & (dims < DIM)
-    source += heads * source_strides[len(source_strides) - 2]
-    target += heads * target_strides[len(target_strides) - 2]
-    values = tl.load(source + dims * source_strides[len(source_strides) - 1], inside)
-    tl.store(target + dims * target_strides[len(target_strides) - 1], values, inside)
+    source += heads * source_strides[1]
+    target += heads * target_strides[2]
+    values = tl.load(source + dims * source_strides[2], inside)
+    tl.store(target + dims * target_strides[3], values, inside)
 
 
 @jit(sizes=["pages"])
@@ -61,13 +61,8 @@ def _write(
         v_cache += page * v_cache_strides[0] + entry * v_cache_strides[1]
         k += token * k_strides[0]
         v += token * v_strides[0]
-        copy_heads(k, k_strides, k_cache, k_cache_strides, heads, HEADS, K_DIM)
-        copy_heads(v, v_strides, v_cache, v_cache_strides, heads, HEADS, V_DIM)
-
-
-def heads_per_program(heads: int, k_dim: int, v_dim: int) -> int:
-    fitting = _ELEMENTS_PER_PROGRAM // triton.next_power_of_2(max(k_dim, v_dim))
-    return int(min(max(fitting, 1), triton.next_power_of_2(heads)))
+        _copy_heads(k, k_strides, k_cache, k_cache_strides, heads, HEADS, K_DIM)
+        _copy_heads(v, v_strides, v_cache, v_cache_strides, heads, HEADS, V_DIM)
 
 
 def plan_write(
@@ -75,7 +70,8 @@ def plan_write(
 ) -> FixedLaunch:
     pages, page_size, heads, k_dim = k_cache.shape
     tokens, _, v_dim = v.shape
-    block = heads_per_program(heads, k_dim, v_dim)
+    fitting = _ELEMENTS_PER_PROGRAM // triton.next_power_of_2(max(k_dim, v_dim))
+    block = min(max(fitting, 1), triton.next_power_of_2(heads))
     strides = [tensor.stride() for tensor in (k, v, k_cache, v_cache, slot_mapping)]
     scalars = (*strides, pages, page_size, heads, k_dim, v_dim, block)
     return FixedLaunch(_write, tokens * triton.cdiv(heads, block), *scalars, num_warps=4)
