@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from attn_inputs import _core
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends import Backend, KVCache
-from attn_inputs.backends.checks import check_step
+from attn_inputs.backends.checks import check_step, check_types
 from attn_inputs.backends.layer import Layer
 from attn_inputs.ops.kv_cache import write_kv_cache
 
@@ -76,13 +77,17 @@ class Attention:
             cache: `(k_cache, v_cache)`, each kernel blocks × kernel_block_size × num_kv_heads ×
                 dim, at any strides.
         """
-        if torch.compiler.is_compiling() or q.requires_grad or k.requires_grad or v.requires_grad:
+        try:
+            if not (is_dynamo_compiling() or q.requires_grad or k.requires_grad or v.requires_grad):
+                return self._dispatcher.run(q, k, v, inputs, cache)
             # As an operator, the call is opaque to the compiler, and a backward pass raises.
             k_cache, v_cache = (None, None) if cache is None else cache
             name = self._dispatcher.name
             output: torch.Tensor = _operator(q, k, v, k_cache, v_cache, inputs._token, name)
             return output
-        return self._dispatcher.run(q, k, v, inputs, cache)
+        except AttributeError:
+            check_types(q, k, v, inputs, cache)
+            raise
 
     def __repr__(self) -> str:
         return f"Attention({', '.join(f'{name}={value!r}' for name, value in self.layer)})"
@@ -101,8 +106,7 @@ class _Dispatcher:
         self._layer = layer
         self._group = layer.group
         self._backends: dict[Hashable, Backend] = {}
-        # The last config and call that passed `check_config`.
-        self._checked: tuple[object, Hashable] = (None, None)
+        self._last: tuple[object, object, Backend | None] = (None, None, None)
 
     @classmethod
     def shared(cls, layer: Layer) -> _Dispatcher:
@@ -121,7 +125,7 @@ class _Dispatcher:
         cache: KVCache | None,
     ) -> torch.Tensor:
         backend = self._backend_for(q, k, v, inputs, cache)
-        if inputs.group != self._group:
+        if inputs.group != self._group or (inputs.config is None and _has_stacked_table(inputs)):
             inputs = inputs.for_group(self._group)
         tokens = q.shape[0]
         check_step(inputs, tokens, k.shape[0], v.shape[0], cached=cache is not None)
@@ -141,21 +145,25 @@ class _Dispatcher:
         inputs: PyAttentionInputs,
         cache: KVCache | None,
     ) -> Backend:
-        """Runs per layer, so the full checks are made only when something has changed."""
-        call = (
-            *(q.shape[1:], q.dtype, q.device),
-            *(k.shape[1:], k.dtype, k.device),
-            *(v.shape[1:], v.dtype, v.device),
-            None if cache is None else tuple([(t.shape, t.dtype, t.device) for t in cache]),
-        )
-        backend = self._backends.get(call)
-        if backend is None:
-            backend = self._backends[call] = self._layer.make_backend(q, k, v, cache)
-        config, checked = inputs.config, self._checked
-        if config is None or config is not checked[0] or call != checked[1]:
+        """A step's layers call alike, so only a call that differs from the last is checked."""
+        config = inputs.config
+        call = [(x.shape, x.dtype, x.device) for x in (q, k, v, *(() if cache is None else cache))]
+        last_config, last_call, backend = self._last
+        if backend is None or config is None or config is not last_config or call != last_call:
+            self._layer.check_tensors(q, k, v, cache)
             self._layer.check_config(inputs, q.device, cache)
-            self._checked = (config, call)
+            kind = (q.dtype, q.device, None if cache is None else cache[0].shape[1])
+            backend = self._backends.get(kind)
+            if backend is None:
+                backend = self._backends[kind] = self._layer.make_backend(*kind)
+            self._last = (config, call, backend)
         return backend
+
+
+def _has_stacked_table(inputs: PyAttentionInputs) -> bool:
+    """A hand-filled table may be groups × B × width."""
+    table = inputs.kv_cache_kernel_block_id_device
+    return table is not None and table.ndim == 3
 
 
 @torch.library.custom_op("attn_inputs::attention", mutates_args=("k_cache", "v_cache"))

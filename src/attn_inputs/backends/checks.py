@@ -2,12 +2,24 @@
 
 from functools import partial
 
+import torch
+
 from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends.protocol import KVCache
 
 _LENGTH_FIELDS = ("cu_seqlens", "cu_seqlens_device", "kv_lengths", "kv_lengths_device")
 _CACHE_FIELDS = ("slot_mapping_device", "kv_cache_kernel_block_id_device")
 _CACHELESS_FIELDS = ("cu_kv_seqlens", "cu_kv_seqlens_device")
 _SCALARS = ("batch_size", "max_seqlen", "max_kv_seqlen")
+
+
+def check_types(q: object, k: object, v: object, inputs: object, cache: KVCache | None) -> None:
+    if not isinstance(inputs, PyAttentionInputs):
+        raise TypeError(f"inputs must be a PyAttentionInputs, not {type(inputs).__name__}")
+    caches = zip(("k_cache", "v_cache"), () if cache is None else cache, strict=False)
+    for name, tensor in {"q": q, "k": k, "v": v, **dict(caches)}.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
 
 
 def check_step(

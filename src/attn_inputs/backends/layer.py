@@ -44,25 +44,23 @@ class Layer(BaseModel):
         return self
 
     def make_backend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: KVCache | None
+        self, dtype: torch.dtype, device: torch.device, page_size: int | None
     ) -> Backend:
-        """The backend for calls with tensors like these, which are checked first."""
-        self._check_tensors(q, k, v, cache)
         spec = AttentionSpec(
             **self.model_dump(exclude={"scale", "group", "backend"}),
             scale=self.scale or self.head_dim**-0.5,
-            dtype=q.dtype,
-            device=q.device,
-            page_size=None if cache is None else cache[0].shape[1],
+            dtype=dtype,
+            device=device,
+            page_size=page_size,
         )
         if self.backend == "auto":
-            if q.is_cuda:
+            if device.type == "cuda":
                 with suppress(UnsupportedError):
                     return load_backend("triton")(spec)
             return load_backend("sdpa")(spec)
         return (load_backend(self.backend) if isinstance(self.backend, str) else self.backend)(spec)
 
-    def _check_tensors(
+    def check_tensors(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: KVCache | None
     ) -> None:
         if not q.is_floating_point():
@@ -99,7 +97,7 @@ class Layer(BaseModel):
                 f"the cache's blocks hold {page_size} tokens, but group {self.group} has "
                 f"kernel_block_size={group.kernel_block_size}"
             )
-        needed = group.num_blocks * group.block_size // page_size
+        needed = group.num_blocks * group.split
         if pages < needed:
             raise ValueError(
                 f"the cache has {pages} kernel blocks, but group {self.group} addresses {needed}"

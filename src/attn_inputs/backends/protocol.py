@@ -44,8 +44,8 @@ class Backend(Protocol):
     """Attention for one `AttentionSpec`.
 
     `Attention` makes a backend at a layer's first call, which may come during a graph's warm-up,
-    and keeps it. A model has one per layer, so state that layers share belongs in
-    `inputs.planned`.
+    and keeps it for every layer with the same settings. State that belongs to a step, or to a
+    graph, goes in `inputs.planned`.
     """
 
     def __init__(self, spec: AttentionSpec) -> None:

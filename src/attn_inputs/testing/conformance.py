@@ -101,9 +101,9 @@ def _config(case: Case, device: str | torch.device | None, page_size: int) -> Ba
     return BatchConfig(
         max_batch_size=rows,
         max_tokens=max(sum(batch.input_lengths) for batch in case.steps) + rows,
-        max_seq_len=max(max(row, default=1) for row in lengths),
+        max_seq_len=max(max([1, *row]) for row in lengths),
         groups=groups if case.cached else [],
-        device=str(device or ("cuda" if torch.cuda.is_available() else "cpu")),
+        device=device,
     )
 
 

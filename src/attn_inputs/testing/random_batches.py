@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING
+
+from attn_inputs.fields import PHASES, PhaseName
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from attn_inputs.builder import InputsBuilder
     from attn_inputs.config import BatchConfig, CacheGroup
 
-Phase = Literal["prefill", "decode", "target_verify"]
 _MAX_DRAFT = 8
 
 
@@ -22,7 +23,7 @@ _MAX_DRAFT = 8
 class Batch:
     """One step's arguments. `block_ids_by_group[g][row]` lists a row's blocks, 0 for none."""
 
-    phase: Phase
+    phase: PhaseName
     input_lengths: Sequence[int]
     prefix_lengths: Sequence[int]
     block_ids_by_group: Sequence[Sequence[Sequence[int]]] = ()
@@ -35,14 +36,16 @@ class Batch:
         return call(self.input_lengths, self.prefix_lengths, block_ids_by_group=tables)
 
 
-def random_batch(config: BatchConfig, seed: int | Random = 0, phase: Phase | None = None) -> Batch:
+def random_batch(
+    config: BatchConfig, seed: int | Random = 0, phase: PhaseName | None = None
+) -> Batch:
     """A step that fits `config`. It favours the hard cases: empty rows and batches, lengths at
     block edges and limits, scattered blocks, and blocks that have left a group's window.
     """
-    if phase not in (None, *get_args(Phase)):
-        raise ValueError(f"phase must be one of {', '.join(get_args(Phase))}, not {phase!r}")
+    if phase not in (None, *PHASES):
+        raise ValueError(f"phase must be one of {', '.join(PHASES)}, not {phase!r}")
     rng = seed if isinstance(seed, Random) else Random(seed)
-    phase = phase or rng.choice(get_args(Phase))
+    phase = phase or rng.choice(PHASES)
     free_blocks = [group.num_blocks - 1 for group in config.groups]
     free_tokens = config.max_tokens
     input_lengths, prefix_lengths = [], []
@@ -59,11 +62,11 @@ def random_batch(config: BatchConfig, seed: int | Random = 0, phase: Phase | Non
         prefix_lengths.append(total - new)
         free_tokens -= new
         for index, group in enumerate(config.groups):
-            free_blocks[index] -= -(-total // group.block_size)
+            free_blocks[index] -= group.blocks_for(total)
     return place_blocks(Batch(phase, input_lengths, prefix_lengths), config, rng)
 
 
-def batches(config: BatchConfig, phase: Phase | None = None) -> SearchStrategy[Batch]:
+def batches(config: BatchConfig, phase: PhaseName | None = None) -> SearchStrategy[Batch]:
     """A hypothesis strategy for `random_batch`. Failures shrink towards few, short rows."""
     from hypothesis.strategies import randoms
 
@@ -84,10 +87,7 @@ def first_visible(prefix: int, window: int | None) -> int:
 
 def _table(batch: Batch, group: CacheGroup, rng: Random) -> list[list[int]]:
     spans = [
-        (
-            first_visible(prefix, group.window) // group.block_size,
-            -(-(prefix + new) // group.block_size),
-        )
+        (first_visible(prefix, group.window) // group.block_size, group.blocks_for(prefix + new))
         for new, prefix in zip(batch.input_lengths, batch.prefix_lengths, strict=True)
     ]
     needed = sum(end - first for first, end in spans)

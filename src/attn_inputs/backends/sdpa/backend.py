@@ -1,7 +1,7 @@
 """Runs a step's plan. Masks are always explicit, since some devices reject `is_causal`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Self
 
@@ -27,7 +27,7 @@ class SdpaBackend:
         cache: KVCache | None,
     ) -> torch.Tensor:
         step = self._plan(inputs, len(k))
-        with _without_cudnn():
+        with _without_cudnn(), _without_autocast(self._spec.device.type):
             if isinstance(step, torch.Tensor):
                 return self._attend_whole(q, k, v, step)
             return self._attend_tiles(q, *(cache or (k, v)), step)
@@ -111,6 +111,11 @@ def _gather(source: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
             return source[slots // page_size, slots % page_size].contiguous().transpose(1, 2)
         source = source.flatten(0, 1)
     return source.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    is_on = torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()
 
 
 @contextmanager

@@ -1,0 +1,77 @@
+"""`attn-inputs demo`."""
+
+from enum import StrEnum
+from typing import Annotated, NoReturn
+
+import typer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def demo(
+    prompts: Annotated[
+        list[str] | None, typer.Argument(help="Your own prompts. By default, a dozen of ours.")
+    ] = None,
+    model: Annotated[
+        str, typer.Option(help="A Hugging Face model id, or a folder.")
+    ] = DEFAULT_MODEL,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Run a tiny model that needs no download.")
+    ] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    batch_size: Annotated[int, typer.Option(min=1, help="Requests that run at once.")] = 8,
+    device: Annotated[Device, typer.Option(help="auto is the GPU, if any.")] = Device.AUTO,
+    backend: Annotated[
+        str, typer.Option(help="auto, sdpa, triton, flashinfer or varlen.")
+    ] = "auto",
+) -> None:
+    """Answer prompts with a real model, by continuous batching on a paged cache."""
+    try:
+        import torch
+        from rich.console import Console
+
+        from attn_inputs.backends import BACKENDS, UnsupportedError
+        from attn_inputs.demo import models, session
+        from attn_inputs.demo.prompts import PROMPTS
+    except ModuleNotFoundError as error:
+        _fail(f"the demo needs {error.name}: pip install 'attn-inputs[transformers]'")
+
+    if backend not in ("auto", *BACKENDS):
+        _fail(f"--backend must be auto, {', '.join(BACKENDS)}, not {backend!r}")
+    if random_weights and model != DEFAULT_MODEL:
+        _fail("--random-weights runs a model of its own, so it can't be given with --model")
+    if device is Device.CUDA and not torch.cuda.is_available():
+        _fail("--device cuda needs a GPU, and torch finds none")
+    if prompts and not all(prompt.strip() for prompt in prompts):
+        _fail("a prompt is empty")
+    where = torch.device(
+        "cuda" if device is not Device.CPU and torch.cuda.is_available() else "cpu"
+    )
+
+    typer.echo(f"Loading {'a tiny random model' if random_weights else repr(model)}", err=True)
+    try:
+        chat = models.random_weights(where) if random_weights else models.pretrained(model, where)
+    except (OSError, ValueError) as error:
+        _fail(f"can't load {model!r}: {error}\n--random-weights runs the demo with no download.")
+    try:
+        session.answer(
+            chat,
+            prompts or PROMPTS,
+            Console(),
+            max_new_tokens=max_new_tokens,
+            batch_size=batch_size,
+            backend=backend,
+        )
+    except (ValueError, UnsupportedError) as error:
+        _fail(str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"error: {message}", err=True)
+    raise typer.Exit(2)

@@ -1,0 +1,171 @@
+"""`PackedModel`: a transformers model as a function of `PyAttentionInputs` and token ids."""
+
+import copy
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.attention import Attention
+from attn_inputs.backends import Backend, KVCache, UnsupportedError
+from attn_inputs.config import BatchConfig
+from attn_inputs.integrations.transformers import cache, support
+from attn_inputs.integrations.transformers.probe import main_output, probe
+
+_IMPLEMENTATION = "attn_inputs"
+
+
+class PackedModel:
+    """Runs `model` on a step's packed tokens, with a paged cache if it is a decoder.
+
+    It shares the weights of `model`, which is left as it was. Move and cast `model` beforehand.
+
+    Args:
+        max_batch_size, max_tokens, max_seq_len: The limits of `config`.
+        num_blocks: The blocks in each cache group, or a count per group. By default every row can
+            reach `max_seq_len` at once.
+        cache_bytes: Sizes the cache by its memory instead.
+        backend: As for `Attention`.
+        compile: Run each block through `torch.compile`. Like blocks share their compiled code, so
+            this takes seconds where compiling the whole model takes minutes.
+        allow_untested: Accept a model type outside `TESTED_MODEL_TYPES`.
+
+    Attributes:
+        config: The `BatchConfig` to build this model's steps with.
+        caches: Each layer's `(k_cache, v_cache)`; empty for an encoder.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        *,
+        max_batch_size: int,
+        max_tokens: int,
+        max_seq_len: int,
+        block_size: int = 16,
+        num_blocks: int | Sequence[int] | None = None,
+        cache_bytes: int | None = None,
+        backend: str | type[Backend] = "auto",
+        compile: bool = False,
+        allow_untested: bool = False,
+    ) -> None:
+        self.config = BatchConfig(
+            max_batch_size=max_batch_size,
+            max_tokens=max_tokens,
+            max_seq_len=max_seq_len,
+            device=str(model.device),
+        )
+        text_config = model.config.get_text_config()
+        support.check_config(text_config, max_seq_len)
+        self._dynamic_ropes = ", ".join(support.dynamic_ropes(text_config))
+        self._first_position = support.first_position(text_config)
+        self._model = _sharing_weights(model)
+        calls, self._example_output = probe(self._model)
+        if not allow_untested:
+            support.check_tested(model.config)
+
+        self.caches: list[KVCache] = []
+        if all(call.settings["causal"] for call in calls):
+            self.config = cache.with_groups(self.config, calls, block_size, num_blocks, cache_bytes)
+            self.caches = cache.allocate(self.config, calls)
+        layers = zip_longest(calls, self.config.layer_to_group or (), self.caches)
+        for call, group, layer_cache in layers:
+            attention = Attention(**call.settings, group=group or 0, backend=backend)
+            vars(call.module)["attn_inputs_layer"] = attention, layer_cache
+        self._model.set_attn_implementation(_IMPLEMENTATION)
+        if compile:
+            _compile_blocks(self._model)
+
+    def __call__(
+        self, inputs: PyAttentionInputs, input_ids: torch.Tensor, **per_token: torch.Tensor
+    ) -> torch.Tensor:
+        """Every token's logits, T × vocabulary, or its last hidden state if there is no head.
+
+        `input_ids` holds the step's T tokens, row after row. `per_token` tensors, such as BERT's
+        `token_type_ids`, go to the model in the same form.
+        """
+        return self._forward(inputs, {"input_ids": input_ids, **per_token})
+
+    def last_logits(self, inputs: PyAttentionInputs, input_ids: torch.Tensor) -> torch.Tensor:
+        """The logits of each row's last token, B × vocabulary. An empty row's mean nothing."""
+        if not self._model.can_generate():
+            raise TypeError(f"{type(self._model).__name__} has no language-model head")
+        rows = inputs.last_token_index_device
+        return self._forward(inputs, {"input_ids": input_ids}, keep=rows)
+
+    @torch.no_grad()
+    def _forward(
+        self,
+        inputs: PyAttentionInputs,
+        per_token: dict[str, torch.Tensor],
+        keep: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        positions = inputs.position_ids_device
+        self._check_call(inputs, per_token, len(positions))
+        if len(positions) == 0:  # which transformers can't reshape
+            rows = 0 if keep is None else len(keep)
+            return self._example_output.new_zeros(rows, len(self._example_output))
+        if self._first_position:
+            positions = positions + self._first_position
+        arguments = {"position_ids": positions, **per_token}
+        output = self._model(
+            **{name: tensor[None] for name, tensor in arguments.items()},
+            **({} if keep is None else {"logits_to_keep": keep}),
+            use_cache=False,
+            attn_inputs=inputs,
+        )
+        result: torch.Tensor = main_output(output)[0]
+        return result
+
+    def _check_call(
+        self, inputs: PyAttentionInputs, per_token: dict[str, torch.Tensor], tokens: int
+    ) -> None:
+        if self._dynamic_ropes and inputs.is_cuda_graph:
+            raise UnsupportedError(
+                f"dynamic RoPE ({self._dynamic_ropes}) reads positions on the host, so it can't "
+                "run under a graph"
+            )
+        if "attention_mask" in per_token:
+            raise ValueError("packed tokens take no attention_mask: leave the padding out")
+        for name, tensor in per_token.items():
+            if tensor.ndim != 1 or len(tensor) != tokens:
+                raise ValueError(
+                    f"{name} must be the step's {tokens} tokens in one dimension, but its shape is "
+                    f"{tuple(tensor.shape)}"
+                )
+
+
+def _sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    twin = copy.deepcopy(model, shared)
+    twin.eval()
+    return twin
+
+
+def _compile_blocks(model: PreTrainedModel) -> None:
+    for block in model.modules():
+        if isinstance(block, GradientCheckpointingLayer):
+            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=True)
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None = None,
+    *,
+    attn_inputs: PyAttentionInputs,
+    **_probed: object,
+) -> tuple[torch.Tensor, None]:
+    """transformers passes 1 × heads × T × dim, and takes back 1 × T × heads × dim."""
+    attention, layer_cache = module.attn_inputs_layer
+    q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+    return attention(q, k, v, attn_inputs, layer_cache)[None], None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)

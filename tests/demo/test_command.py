@@ -1,0 +1,49 @@
+import re
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from attn_inputs.cli.demo import demo
+from attn_inputs.demo.prompts import PROMPTS
+
+
+def invoke(*arguments):
+    app = typer.Typer()
+    app.command()(demo)
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_random_weights_answer_every_prompt(device):
+    result = invoke("--random-weights", "--max-new-tokens", "5", "--device", device)
+    assert result.exit_code == 0
+    assert all(f"> {prompt[:40]}" in result.stdout for prompt in PROMPTS)
+    assert re.search(rf"12 answers, 60 tokens .* on {device}.*: [\d,]+ tokens/s", result.stdout)
+    assert re.search(r"Attention metadata: \d+ µs a step, [\d.]+% of it", result.stdout)
+
+
+def test_a_users_prompt_stays_text():
+    result = invoke("--random-weights", "--max-new-tokens", "1", "[/bold] café :smile: \x1b[2J")
+    assert "> [/bold] café :smile: \\x1b[2J\n" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--random-weights", " "], "a prompt is empty"),
+        (["--random-weights", "x" * 3000], "take 3064 tokens, but the model's context is 2048"),
+        (["--random-weights", "--model", "gpt2"], "can't be given with --model"),
+        (["--backend", "flash"], "--backend must be auto, sdpa"),
+        (["--random-weights", "--device", "cpu", "--backend", "varlen"], "varlen"),
+    ],
+)
+def test_bad_arguments_get_a_message(arguments, message):
+    result = invoke(*arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_folder_with_no_model_gets_a_message(tmp_path):
+    result = invoke("--model", str(tmp_path))
+    assert result.exit_code == 2
+    assert "--random-weights runs the demo with no download" in result.stderr

@@ -1,0 +1,149 @@
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AutoModelForSequenceClassification
+
+from attn_inputs import GraphRunner, InputsBuilder
+from attn_inputs.backends import UnsupportedError
+from attn_inputs.integrations.transformers import PackedModel
+from tests.integrations.families import tiny_config, tiny_model
+
+LIMITS = {"max_batch_size": 2, "max_tokens": 32, "max_seq_len": 40}
+IDS = torch.arange(10, 19)
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+
+
+def prefill(packed, lengths=(6, 3)):
+    blocks = [[1], [2]] if packed.caches else None
+    return InputsBuilder(packed.config).prefill(lengths, block_ids=blocks)
+
+
+def own_last_logits(model, lengths=(6, 3)):
+    with torch.no_grad():
+        rows = IDS[: sum(lengths)].split(lengths)
+        return torch.stack([model(ids[None]).logits[0, -1] for ids in rows])
+
+
+def test_the_model_is_left_as_it_was_and_its_weights_are_shared():
+    model = tiny_model("llama", attention_dropout=0.5).train()
+    packed = PackedModel(model, **LIMITS)
+    assert model.training
+    assert model.config._attn_implementation == "eager"
+    model.eval().lm_head.weight.data.neg_()
+    torch.testing.assert_close(packed.last_logits(prefill(packed), IDS), own_last_logits(model))
+
+
+def test_sliding_and_full_layers_get_their_own_groups_and_sizes():
+    packed = PackedModel(tiny_model("gemma3_text"), **LIMITS, num_blocks=[9, 4])
+    assert [(g.window, g.num_blocks) for g in packed.config.groups] == [(None, 9), (8, 4)]
+    assert list(packed.config.layer_to_group) == [1, 0]
+    assert [k_cache.shape for k_cache, _ in packed.caches] == [(4, 16, 1, 64), (9, 16, 1, 64)]
+
+
+def test_a_cache_sized_in_bytes_fills_its_budget():
+    packed = PackedModel(tiny_model("deepseek_v3"), **LIMITS, cache_bytes=1_000_000)
+    used = sum(tensor.nbytes for cache in packed.caches for tensor in cache)
+    assert used <= 1_000_000 < used + used // packed.config.groups[0].num_blocks
+
+
+def test_a_step_with_no_tokens_gives_no_logits():
+    packed = PackedModel(tiny_model("llama"), **LIMITS)
+    assert packed(prefill(packed, [0, 0]), IDS[:0]).shape == (0, 100)
+    assert packed.last_logits(prefill(packed, [0, 0]), IDS[:0]).shape == (2, 100)
+
+
+def test_per_token_arguments_reach_the_model():
+    model, types = tiny_model("bert"), torch.tensor([0, 0, 0, 1, 1, 1, 1, 1, 1])
+    packed = PackedModel(model, **LIMITS)
+    expected = model(IDS[None], token_type_ids=types[None]).last_hidden_state[0]
+    torch.testing.assert_close(packed(prefill(packed, [9]), IDS, token_type_ids=types), expected)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_compiling_takes_one_graph_for_all_blocks_and_sizes(monkeypatch, whole):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    model = tiny_model("llama")
+    packed = PackedModel(model, **LIMITS, compile=not whole)
+    run = packed.last_logits
+    if whole:
+        run = torch.compile(run, fullgraph=True, dynamic=True)
+    for lengths in (6, 3), (2, 5), (4, 1):
+        logits = run(prefill(packed, lengths), IDS[: sum(lengths)].clone())
+        torch.testing.assert_close(logits, own_last_logits(model, lengths))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "attention sinks"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "has conv layers"),
+        ("llama4_text", {"intermediate_size_mlp": 8}, "chunked attention"),
+        ("falcon", {"alibi": True}, "ALiBi"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("bloom", {}, "does not call transformers' attention interface"),
+        ("cohere", {}, "'cohere' is untested; pass allow_untested=True"),
+        (
+            "llama",
+            {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 32},
+            "dynamic RoPE .* at most that, not 40",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(family, changes, message):
+    model = tiny_model(family, num_key_value_heads=1, **changes)
+    with pytest.raises(UnsupportedError, match=message):
+        PackedModel(model, **LIMITS)
+
+
+def test_an_untested_type_runs_when_allowed():
+    model = tiny_model("cohere")
+    packed = PackedModel(model, **LIMITS, allow_untested=True)
+    torch.testing.assert_close(packed.last_logits(prefill(packed), IDS), own_last_logits(model))
+
+
+def test_dynamic_rope_runs_eagerly_but_not_under_a_graph():
+    model = tiny_model("llama", rope_parameters=DYNAMIC_ROPE)
+    packed = PackedModel(model, **LIMITS)
+    torch.testing.assert_close(packed.last_logits(prefill(packed), IDS), own_last_logits(model))
+    builder = InputsBuilder(packed.config)
+    with pytest.raises(UnsupportedError, match=r"dynamic RoPE .* under a graph"):
+        GraphRunner(builder, packed, [2]).run(
+            builder.decode([0], block_ids=[[1]]), input_ids=IDS[:1]
+        )
+
+
+def test_a_pooling_head_is_refused():
+    model = AutoModelForSequenceClassification.from_config(tiny_config("bert"))
+    with pytest.raises(UnsupportedError, match="pooling head"):
+        PackedModel(model, **LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("llama", {"num_blocks": 4, "cache_bytes": 10**6}, "not both"),
+        ("llama", {"num_blocks": [4, 4]}, "num_blocks has 2 entries"),
+        ("llama", {"cache_bytes": 100}, "cache_bytes is 100"),
+        ("llama", {"block_size": 0}, "block_size"),
+        ("llama", {"max_batch_size": 0}, "max_batch_size"),
+        ("roberta", {"max_seq_len": 63}, "the model has 62 positions"),
+    ],
+)
+def test_bad_sizes_are_refused(family, options, message):
+    with pytest.raises(ValueError, match=message):
+        PackedModel(tiny_model(family), **LIMITS | options)
+
+
+def test_bad_calls_are_refused():
+    packed = PackedModel(tiny_model("bert"), **LIMITS)
+    with pytest.raises(ValueError, match=r"input_ids must be the step's 9 tokens.*\(1, 9\)"):
+        packed(prefill(packed), IDS[None])
+    with pytest.raises(ValueError, match="no attention_mask"):
+        packed(prefill(packed), IDS, attention_mask=torch.ones(9))
+    with pytest.raises(TypeError, match="BertModel has no language-model head"):
+        packed.last_logits(prefill(packed), IDS)
