@@ -149,9 +149,22 @@ def test_a_hand_filled_container_works_once_uploaded(device):
         attention(**call)
     call["inputs"].upload()
     assert_matches_reference(attention(**call), call)
-    call["inputs"].max_seqlen = 0
-    with pytest.raises(ValueError, match="lack max_seqlen"):
-        attention(**call)
+
+
+@pytest.mark.parametrize(
+    ("scalar", "value", "message"),
+    [
+        ("max_seqlen", 0, "lack max_seqlen"),
+        ("max_kv_seqlen", 2, "max_kv_seqlen is 2, but a row has 3 tokens"),
+        ("batch_size", 3, "cu_seqlens has length 3, but batch_size=3 needs 4"),
+    ],
+)
+def test_hand_filled_scalars_must_fit_the_tensors(scalar, value, message):
+    inputs = hand_filled("cpu")
+    inputs.upload()
+    setattr(inputs, scalar, value)
+    with pytest.raises(ValueError, match=message):
+        Attention(4, 2, 8)(**make_call() | {"inputs": inputs})
 
 
 @pytest.mark.parametrize("group", [0, 1])

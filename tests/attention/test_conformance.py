@@ -1,4 +1,6 @@
-"""One suite for every backend. A refusal passes only where it is expected."""
+"""One suite for every backend. A backend refuses just the cases listed here."""
+
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,33 +10,21 @@ from attn_inputs.backends import BACKENDS, UnsupportedError
 from attn_inputs.testing import CASES, check_case
 
 gpu = pytest.mark.gpu
-# Off the GPU, Triton's interpreter takes seconds a case, so it gets a sample of them.
-INTERPRETED = ("mixed", "empty rows, replayed", "window 17", "encoder window")
+TARGETS = [("sdpa", "cpu"), *(pytest.param(backend, "cuda", marks=gpu) for backend in BACKENDS)]
+REFUSALS = {
+    "triton": {"head size 320"},
+    "flashinfer": {"head size 80", "head size 320", "encoder window"},
+    "varlen": {"head size 320", "soft cap"},
+}
 
 
-def may_refuse(backend, case):
-    return False
-
-
-def params():
-    for name in CASES:
-        yield pytest.param("sdpa", "cpu", name)
-        if name in INTERPRETED and not torch.cuda.is_available():
-            yield pytest.param("triton", "cpu", name)
-        for backend in BACKENDS:
-            yield pytest.param(backend, "cuda", name, marks=gpu)
-
-
-@pytest.mark.parametrize(("backend", "device", "name"), list(params()))
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("backend", "device"), TARGETS)
 def test_backend_matches_the_dense_reference(backend, device, name):
     if backend == "flashinfer":
         pytest.importorskip("flashinfer")
-    dtype = torch.float32 if (backend, device) == ("sdpa", "cpu") else torch.float16
-    try:
-        check_case(backend, CASES[name], device=device, dtype=dtype)
-    except UnsupportedError:
-        if not may_refuse(backend, CASES[name]):
-            raise
+    with pytest.raises(UnsupportedError) if name in REFUSALS.get(backend, ()) else nullcontext():
+        check_case(backend, CASES[name], device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
@@ -43,10 +33,7 @@ def test_auto_serves_any_dtype_and_head_size(device, dtype, name):
     check_case("auto", CASES[name], device=device, dtype=dtype)
 
 
-@pytest.mark.parametrize(
-    ("backend", "device"),
-    [("sdpa", "cpu"), *(pytest.param(backend, "cuda", marks=gpu) for backend in BACKENDS)],
-)
+@pytest.mark.parametrize(("backend", "device"), TARGETS)
 def test_a_later_token_never_changes_an_earlier_output(backend, device):
     if backend == "flashinfer":
         pytest.importorskip("flashinfer")

@@ -31,8 +31,7 @@ def check_step(
     if keys != values:
         raise ValueError(f"k has {keys} tokens, but v has {values}")
     if inputs.config is None and queries:
-        require(inputs, *_LENGTH_FIELDS, *(_CACHE_FIELDS if cached else _CACHELESS_FIELDS))
-        require(inputs, *_SCALARS)
+        _check_hand_filled(inputs, cached)
     if cached:
         if keys != queries:
             raise ValueError(f"k and v must hold the step's {queries} new tokens, not {keys}")
@@ -49,6 +48,21 @@ def require(inputs: PyAttentionInputs, *names: str) -> None:
     if unset:
         hint = " (inputs.upload() fills the device sides)" if "_device" in "".join(unset) else ""
         raise ValueError(f"the inputs lack {', '.join(unset)}{hint}")
+
+
+def _check_hand_filled(inputs: PyAttentionInputs, cached: bool) -> None:
+    """Kernels index by the scalars. Values on the device are left to `inputs.validate()`."""
+    fields = (*_LENGTH_FIELDS, *(_CACHE_FIELDS if cached else _CACHELESS_FIELDS))
+    require(inputs, *fields, *_SCALARS)
+    for name in fields:
+        scalar = "total_tokens" if name == "slot_mapping_device" else "batch_size"
+        size, length = getattr(inputs, scalar), len(getattr(inputs, name))
+        if length != (needed := size + name.startswith("cu_")):
+            raise ValueError(f"{name} has length {length}, but {scalar}={size} needs {needed}")
+    q_len, kv_len = int(inputs.cu_seqlens.diff().max()), int(inputs.kv_lengths.max())
+    for name, length in ("max_seqlen", q_len), ("max_kv_seqlen", kv_len):
+        if getattr(inputs, name) < length:
+            raise ValueError(f"{name} is {getattr(inputs, name)}, but a row has {length} tokens")
 
 
 def _check_keys_fit(inputs: PyAttentionInputs, keys: int) -> None:

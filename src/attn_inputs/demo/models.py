@@ -50,7 +50,9 @@ def random_weights(device: torch.device) -> Chat:
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=_dtype(device))
+        model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            config, dtype=_dtype(device)
+        )
     return Chat(
         model.to(device),
         lambda prompt: list(prompt.encode()),

@@ -30,7 +30,7 @@ def dense_attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 
     outputs = [q.new_empty(0, q.shape[1], v.shape[2])]
-    rows = zip(q.split(q_lengths), k.split(kv_lengths), v.split(kv_lengths), strict=True)
+    rows = zip(*map(torch.split, (q, k, v), (q_lengths, kv_lengths, kv_lengths)), strict=True)
     for queries, keys, values in rows:
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
         if softcap is not None:

@@ -53,7 +53,7 @@ def make_step(
         k, v = k[list(new)], v[list(new)]
     q, k, v = q.to(device), k.to(device), v.to(device)
     if case.strided:
-        q, k, v = torch.cat([q, k, v], dim=1).split([x.shape[1] for x in (q, k, v)], dim=1)
+        q, k, v = torch.split(torch.cat([q, k, v], 1), [x.shape[1] for x in (q, k, v)], 1)
     return StepData(batch, {"q": q, "k": k, "v": v}, before, after, expected)
 
 
@@ -86,4 +86,4 @@ def _slots(batch: Batch, group: CacheGroup) -> tuple[dict[int, int], dict[int, i
 def _cache(packed: torch.Tensor, slots: dict[int, int], group: CacheGroup) -> torch.Tensor:
     cache = packed.new_full((group.num_blocks * group.block_size, *packed.shape[1:]), torch.nan)
     cache[list(slots.values())] = packed[list(slots)]
-    return cache.unflatten(0, (-1, group.kernel_block_size))
+    return torch.unflatten(cache, 0, (-1, group.kernel_block_size))

@@ -49,8 +49,8 @@ class SdpaBackend:
         k, v = (x.masked_fill(is_bad[:, None, None], 0) for x in (k, v))
         if repeats > 1:
             k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
-        output = self._sdpa(*(x[None].transpose(1, 2) for x in (q.contiguous(), k, v)), mask)
-        output = output[0].transpose(0, 1).contiguous()
+        q, k, v = (x[None].transpose(1, 2) for x in (q.contiguous(), k, v))
+        output = self._sdpa(q, k, v, mask)[0].transpose(0, 1).contiguous()
         output.masked_fill_(_any(mask & is_bad)[:, None, None], torch.nan)
         return output.masked_fill_(~_any(mask)[:, None, None], 0)
 
@@ -67,7 +67,7 @@ class SdpaBackend:
             folded = folded.transpose(1, 2).flatten(2, 3)
             mask = tile.mask()[:, None, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)
             result = self._sdpa(folded, _gather(k, tile.slots), _gather(v, tile.slots), mask)
-            result = result.unflatten(2, (queries, repeats)).transpose(1, 2)
+            result = torch.unflatten(result, 2, (queries, repeats)).transpose(1, 2)
             output.index_put_((tile.targets,), result.reshape(rows * queries, heads, -1))
         return output[:-1]
 
@@ -110,7 +110,7 @@ def _gather(source: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         if source.stride(0) != page_size * source.stride(1):
             return source[slots // page_size, slots % page_size].contiguous().transpose(1, 2)
         source = source.flatten(0, 1)
-    return source.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+    return torch.unflatten(source.index_select(0, slots.flatten()), 0, slots.shape).transpose(1, 2)
 
 
 def _without_autocast(device_type: str) -> AbstractContextManager[object]:

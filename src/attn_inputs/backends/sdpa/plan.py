@@ -10,7 +10,7 @@ from attn_inputs.backends.protocol import AttentionSpec
 from attn_inputs.backends.sdpa.split import Piece, split
 
 # In mask entries: the largest cacheless batch that one call serves sooner than its split form,
-_ONE_CALL = {"cpu": 2**18}
+_ONE_CALL = {"cpu": 2**15}
 _ACCELERATOR_ONE_CALL = 2**22
 # and the most that a plan holds. Past that, each layer makes one tile's mask at a time.
 _MAX_KEPT = 2**26
@@ -75,7 +75,7 @@ def _make_tile(
     device, width = spec.device, _width(pieces)
     places = [[piece.row, piece.row + 1, piece.offset, piece.queries] for piece in pieces]
     staged = torch.tensor(places, pin_memory=device.type == "cuda")
-    rows, next_rows, offsets, counts = staged.to(device, non_blocking=True).split(1, dim=1)
+    rows, next_rows, offsets, counts = staged.to(device, non_blocking=True).chunk(4, dim=1)
 
     q_start, q_stop = inputs.cu_seqlens_device[rows], inputs.cu_seqlens_device[next_rows]
     kv_len = inputs.kv_lengths_device[rows]

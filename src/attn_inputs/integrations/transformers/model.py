@@ -141,9 +141,7 @@ class PackedModel:
 
 def _sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    twin = copy.deepcopy(model, shared)
-    twin.eval()
-    return twin
+    return copy.deepcopy(model, shared).train(False)
 
 
 def _compile_blocks(model: PreTrainedModel) -> None:
