@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def synchronize() -> None:
     if torch.cuda.is_available():
@@ -45,10 +47,14 @@ def replay_us(call: Callable[[], object], calls: int = 20, repeats: int = 15) ->
 
 
 def memory_bandwidth() -> float:
-    """Bytes read plus bytes written per microsecond by a 1 GiB device-to-device copy."""
-    source = torch.randint(255, (1 << 30,), dtype=torch.uint8, device="cuda")
+    """Bytes read plus bytes written per microsecond by a kernel that streams 1 GiB.
+
+    Not `copy_`: in a graph that becomes a memcpy node, which is slower than the memory.
+    """
+    source = torch.randint(255, (1 << 28,), dtype=torch.int32, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.numel() / replay_us(lambda: target.copy_(source), calls=3, repeats=5)
+    spent = replay_us(lambda: torch.bitwise_not(source, out=target), calls=3, repeats=5)
+    return 2 * source.nbytes / spent
 
 
 def hardware() -> str:

@@ -4,7 +4,7 @@
 # fmt: off
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import torch
 from typing_extensions import deprecated
@@ -12,6 +12,7 @@ from typing_extensions import deprecated
 from attn_inputs.config import BatchConfig
 
 _T = TypeVar("_T")
+_Given = TypeVar("_Given")
 
 class HostTensor(torch.Tensor):
     """A tensor in host memory. At run time this is `torch.Tensor` itself."""
@@ -31,6 +32,14 @@ class _PlainTensor(Protocol):
 
 _ForHost: TypeAlias = HostTensor | _PlainTensor
 _ForDevice: TypeAlias = DeviceTensor | _PlainTensor
+
+class _DeprecatedAlias(Generic[_T, _Given]):
+    """Not a property: mypy misses `@deprecated` on the getter of one that has a setter."""
+
+    @deprecated("this is an old field name; `attn-inputs migrate` renames it")
+    def __get__(self, instance: object, owner: type) -> _T: ...
+    @deprecated("this is an old field name; `attn-inputs migrate` renames it")
+    def __set__(self, instance: object, value: _Given) -> None: ...
 
 class PlacementError(ValueError): ...
 class ExpiredInputsError(RuntimeError): ...
@@ -288,60 +297,15 @@ class PyAttentionInputs:
     def combo_position_ids_device(self) -> DeviceTensor | Any: ...
     @combo_position_ids_device.setter
     def combo_position_ids_device(self, value: _ForDevice | None) -> None: ...
-    @property
-    @deprecated("Use input_lengths_device")
-    def input_lengths_d(self) -> DeviceTensor | Any: ...
-    @input_lengths_d.setter
-    @deprecated("Use input_lengths_device")
-    def input_lengths_d(self, value: _ForDevice | None) -> None: ...
-    @property
-    @deprecated("Use prefix_lengths_device")
-    def prefix_lengths_d(self) -> DeviceTensor | Any: ...
-    @prefix_lengths_d.setter
-    @deprecated("Use prefix_lengths_device")
-    def prefix_lengths_d(self, value: _ForDevice | None) -> None: ...
-    @property
-    @deprecated("Use sequence_lengths_plus_1_device")
-    def sequence_lengths_plus_1_d(self) -> DeviceTensor | Any: ...
-    @sequence_lengths_plus_1_d.setter
-    @deprecated("Use sequence_lengths_plus_1_device")
-    def sequence_lengths_plus_1_d(self, value: _ForDevice | None) -> None: ...
-    @property
-    @deprecated("Use cu_seqlens")
-    def cu_seqlens_host(self) -> HostTensor | Any: ...
-    @cu_seqlens_host.setter
-    @deprecated("Use cu_seqlens")
-    def cu_seqlens_host(self, value: _ForHost | None) -> None: ...
-    @property
-    @deprecated("Use decode_cu_seqlens")
-    def decode_cu_seqlens_host(self) -> HostTensor | Any: ...
-    @decode_cu_seqlens_host.setter
-    @deprecated("Use decode_cu_seqlens")
-    def decode_cu_seqlens_host(self, value: _ForHost | None) -> None: ...
-    @property
-    @deprecated("Use decode_cu_seqlens_device")
-    def decode_cu_seqlens_d(self) -> DeviceTensor | Any: ...
-    @decode_cu_seqlens_d.setter
-    @deprecated("Use decode_cu_seqlens_device")
-    def decode_cu_seqlens_d(self, value: _ForDevice | None) -> None: ...
-    @property
-    @deprecated("Use kv_cache_block_id")
-    def kv_cache_block_id_host(self) -> HostTensor | Any: ...
-    @kv_cache_block_id_host.setter
-    @deprecated("Use kv_cache_block_id")
-    def kv_cache_block_id_host(self, value: _ForHost | None) -> None: ...
-    @property
-    @deprecated("Use kv_cache_kernel_block_id")
-    def kv_cache_kernel_block_id_host(self) -> HostTensor | Any: ...
-    @kv_cache_kernel_block_id_host.setter
-    @deprecated("Use kv_cache_kernel_block_id")
-    def kv_cache_kernel_block_id_host(self, value: _ForHost | None) -> None: ...
-    @property
-    @deprecated("Use kv_cache_kernel_block_id_by_group")
-    def kv_cache_kernel_block_id_host_by_group(self) -> tuple[HostTensor, ...]: ...
-    @kv_cache_kernel_block_id_host_by_group.setter
-    @deprecated("Use kv_cache_kernel_block_id_by_group")
-    def kv_cache_kernel_block_id_host_by_group(self, value: Sequence[_ForHost] | None) -> None: ...
+    input_lengths_d: _DeprecatedAlias[DeviceTensor | Any, _ForDevice | None]
+    prefix_lengths_d: _DeprecatedAlias[DeviceTensor | Any, _ForDevice | None]
+    sequence_lengths_plus_1_d: _DeprecatedAlias[DeviceTensor | Any, _ForDevice | None]
+    cu_seqlens_host: _DeprecatedAlias[HostTensor | Any, _ForHost | None]
+    decode_cu_seqlens_host: _DeprecatedAlias[HostTensor | Any, _ForHost | None]
+    decode_cu_seqlens_d: _DeprecatedAlias[DeviceTensor | Any, _ForDevice | None]
+    kv_cache_block_id_host: _DeprecatedAlias[HostTensor | Any, _ForHost | None]
+    kv_cache_kernel_block_id_host: _DeprecatedAlias[HostTensor | Any, _ForHost | None]
+    kv_cache_kernel_block_id_host_by_group: _DeprecatedAlias[tuple[HostTensor, ...], Sequence[_ForHost] | None]
     # END GENERATED
     @property
     def device(self) -> torch.device: ...

@@ -94,13 +94,6 @@ def stub_types(name: str) -> tuple[str, str]:
     return f"{side}Tensor | Any", f"_For{side} | None"
 
 
-def stub_property(name: str, current: str) -> Iterator[str]:
-    reads, takes = stub_types(current)
-    warning = [] if name == current else [f'@deprecated("Use {current}")']
-    yield from ("@property", *warning, f"def {name}(self) -> {reads}: ...")
-    yield from (f"@{name}.setter", *warning, f"def {name}(self, value: {takes}) -> None: ...")
-
-
 def stub_keywords() -> Iterator[str]:
     yield from (f"{name}: {stub_types(name)[1]} = ...," for name in TENSOR_NAMES)
     yield from (f"{name}: int = ...," for name in SCALARS)
@@ -112,8 +105,12 @@ def stub_members() -> Iterator[str]:
     yield from (f"{name}: int" for name in SCALARS)
     yield from (f"{name}: bool" for name in FLAGS)
     yield from (f"{name}: Any" for name in CARRIED)
-    for name, current in ({name: name for name in TENSOR_NAMES} | ALIASES).items():
-        yield from stub_property(name, current)
+    for name in TENSOR_NAMES:
+        reads, takes = stub_types(name)
+        yield from ("@property", f"def {name}(self) -> {reads}: ...")
+        yield from (f"@{name}.setter", f"def {name}(self, value: {takes}) -> None: ...")
+    for old, new in ALIASES.items():
+        yield f"{old}: _DeprecatedAlias[{', '.join(stub_types(new))}]"
 
 
 def docs_tensors() -> Iterator[str]:

@@ -267,7 +267,7 @@ inline void read_table(py::handle table, int64_t rows, Argument argument, Ints& 
       const py::object row = py::reinterpret_borrow<py::sequence>(table)[argument.row];
       read_integers(row, argument, ids, start);
     }
-    const auto is_none = [](int32_t id) { return id == 0 || id == -1; };
+    const auto is_none = [](int64_t id) { return id == 0 || id == -1; };
     size_t end = ids.size();
     for (constexpr size_t kStride = 128; end >= start + kStride; end -= kStride) {
       const Range range = range_of(ids.data() + end - kStride, kStride);

@@ -24,8 +24,10 @@ class StepBuffers : public Buffers {
   void assign(py::handle request, py::handle ids, py::handle group) {
     const Ring::Turn turn(ring());
     const int64_t index = read_integer(group, "group");
-    read_integers(ids, ids_argument(store_.checked_group(index).width), ids_);
-    store_.assign(read_integer(request, "request_index"), ids_, index);
+    const Argument argument{"block_ids", store_.checked_group(index).width,
+                            "the blocks in max_seq_len"};
+    store_.assign(read_integer(request, "request_index"), index,
+                  [&](Ints& row) { read_integers(ids, argument, row); });
   }
 
   void append(py::handle requests, py::handle ids, py::handle group) {
@@ -66,9 +68,6 @@ class StepBuffers : public Buffers {
  private:
   Argument per_row(const char* name) const {
     return {name, limits_.max_batch_size, "max_batch_size"};
-  }
-  static Argument ids_argument(int64_t limit) {
-    return {"block_ids", limit, "the blocks in max_seq_len"};
   }
 
   void read_lengths(Phase phase, py::handle input_lengths, py::handle prefix_lengths) {
@@ -126,7 +125,7 @@ class StepBuffers : public Buffers {
     Slot slot = ring().acquire();
     begin_step();
     std::swap(step_, next_);
-    store_.drop_replaced();
+    store_.recycle_replaced();
 
     // Ids that one slot can't hold go ahead, so the fields always travel last.
     int64_t done = 0;
@@ -195,10 +194,9 @@ class StepBuffers : public Buffers {
       const auto [row_ids, count, synced] = blocks[row];
       const int32_t request = request_of ? request_of[row] : -1;
       *entries++ = {request, synced, count, next_id};
-      if (count > synced) {
-        ids = std::copy(row_ids + synced, row_ids + count, ids);
-        next_id += count - synced;
-      }
+      if (count == synced) continue;
+      ids = std::copy(row_ids + synced, row_ids + count, ids);
+      next_id += count - synced;
       if (request >= 0) {
         requests[request].synced = count;
         requests[request].lent = true;

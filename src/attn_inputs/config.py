@@ -1,7 +1,9 @@
 """The limits and cache groups that size a builder's buffers."""
 
-from typing import Annotated, Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
+import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from attn_inputs.container.names import default_device, parse_device
@@ -45,6 +47,16 @@ class CacheGroup(_Frozen):
     kernel_block_size: _Count = Field(default_factory=lambda given: given.get("block_size", 1))
     window: _Count | None = None
 
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            block_size: int,
+            num_blocks: int,
+            kernel_block_size: int | None = None,
+            window: int | None = None,
+        ) -> None: ...
+
     @property
     def split(self) -> int:
         """Kernel blocks in one block."""
@@ -75,6 +87,19 @@ class BatchConfig(_Frozen):
     device: _DeviceName = Field(default_factory=default_device)
     max_requests: _Count = Field(default_factory=lambda given: given.get("max_batch_size", 1))
     layer_to_group: tuple[int, ...] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            max_batch_size: int,
+            max_tokens: int,
+            max_seq_len: int,
+            groups: Sequence[CacheGroup] = (),
+            device: torch.device | str | None = None,
+            max_requests: int | None = None,
+            layer_to_group: Sequence[int] | None = None,
+        ) -> None: ...
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,5 +1,6 @@
 """`StaticInputs`: fixed, padded buffers for engines that keep their own graph runner."""
 
+from collections.abc import Hashable
 from operator import index
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from attn_inputs.fields import PHASES, PhaseName
 
 class _View(NamedTuple):
     inputs: PyAttentionInputs
-    plans: dict[object, Plan]
+    plans: dict[tuple[int, Hashable], Plan]
     rows: int
     tokens: int
     max_seqlen: int

@@ -56,8 +56,15 @@ struct RealRun {
   }
 };
 
+// Where a request last wrote. Until it leaves that block, a step needn't look at its ids.
+struct WritePosition {
+  int32_t from = 0, to = 0;  // tokens that lie in `block`, and can see no missing one
+  int32_t block = 0;
+};
+
 struct RequestBlocks {
-  Ints ids;
+  Ints ids;  // once it holds any, with capacity for the group's width, so appending never moves it
+  WritePosition last_write;
   RealRun real;
   int32_t synced = 0;  // leading ids that the device's copy has
   bool lent = false;   // a built step may point into `ids`
@@ -74,20 +81,24 @@ class BlockStore {
   int32_t max_requests() const { return max_requests_; }
   RequestBlocks* requests(size_t group) { return requests_.data() + group * max_requests_; }
 
-  void assign(int64_t request, Ints& ids, int64_t group_index) {
+  // `read(ids)` overwrites a vector with the new ids, which are then kept without another copy.
+  template <class Read>
+  void assign(int64_t request, int64_t group_index, Read read) {
     const CacheGroup& group = checked_group(group_index);
     check_request(request);
+    Ints ids = spare_row(group);
+    read(ids);
     check_room(group, request, ids.size());
     const bool all_real =
         group.normalize(ids.data(), ids.size(), [&] { return text("request ", request); });
 
     RequestBlocks& blocks = requests(group_index)[request];
-    const auto synced_end = blocks.ids.begin() + blocks.synced;
-    const auto changed = std::mismatch(blocks.ids.begin(), synced_end, ids.begin(), ids.end());
-    const auto unchanged = static_cast<int32_t>(changed.first - blocks.ids.begin());
-    replace(blocks, copy_with_room(ids));
-    blocks.synced = unchanged;
-    blocks.real = {0, all_real ? static_cast<int32_t>(ids.size()) : 0};
+    const auto count = static_cast<int32_t>(ids.size());
+    // The last id always counts as changed: uploading it is what marks the row as lent.
+    const auto comparable = ids.begin() + std::min(blocks.synced, std::max(count - 1, 0));
+    const auto unchanged = std::mismatch(ids.begin(), comparable, blocks.ids.begin()).first;
+    const auto synced = static_cast<int32_t>(unchanged - ids.begin());
+    replace(blocks, {std::move(ids), {}, {0, all_real ? count : 0}, synced});
   }
 
   void append(const Ints& request_indices, Ints& ids, int64_t group_index) {
@@ -107,7 +118,7 @@ class BlockStore {
       for (; done < ids.size(); ++done) {
         RequestBlocks& blocks = all[request_of(done)];
         check_room(group, request_of(done), blocks.ids.size() + 1);
-        if (blocks.ids.size() == blocks.ids.capacity()) replace(blocks, copy_with_room(blocks.ids));
+        if (blocks.ids.capacity() == 0) (blocks.ids = spare_row(group)).clear();
         blocks.ids.push_back(ids[done]);
       }
     } catch (...) {
@@ -118,16 +129,14 @@ class BlockStore {
 
   void release(int64_t request) {
     check_request(request);
-    for (size_t group = 0; group < groups_.size(); ++group) {
-      RequestBlocks& blocks = requests(group)[request];
-      replace(blocks, {});
-      blocks.real = {};
-      blocks.synced = 0;
-    }
+    for (size_t group = 0; group < groups_.size(); ++group) replace(requests(group)[request], {});
   }
 
   // Call once no step points into replaced rows any more.
-  void drop_replaced() { replaced_.clear(); }
+  void recycle_replaced() {
+    for (Ints& row : replaced_) spare_.push_back(std::move(row));
+    replaced_.clear();
+  }
 
   const CacheGroup& checked_group(int64_t group) const {
     if (group < 0 || group >= static_cast<int64_t>(groups_.size())) {
@@ -137,18 +146,21 @@ class BlockStore {
   }
 
  private:
-  static Ints copy_with_room(const Ints& ids) {
-    Ints copy;
-    copy.reserve(ids.size() + ids.size() / 2 + 16);
-    copy.assign(ids.begin(), ids.end());
-    return copy;
+  // Rows are recycled, since fresh memory costs more in page faults than filling it does.
+  Ints spare_row(const CacheGroup& group) {
+    Ints row;
+    if (!spare_.empty()) {
+      row = std::move(spare_.back());
+      spare_.pop_back();
+    }
+    row.reserve(group.width);
+    return row;
   }
 
   // The current step's host tables are made on first read, so the ids it shows must outlive this.
-  void replace(RequestBlocks& blocks, Ints ids) {
-    if (blocks.lent) replaced_.push_back(std::move(blocks.ids));
-    blocks.lent = false;
-    blocks.ids = std::move(ids);
+  void replace(RequestBlocks& blocks, RequestBlocks replacement) {
+    if (blocks.ids.capacity() > 0) (blocks.lent ? replaced_ : spare_).push_back(std::move(blocks.ids));
+    blocks = std::move(replacement);
   }
 
   void check_request(int64_t request) const {
@@ -168,7 +180,7 @@ class BlockStore {
   std::vector<CacheGroup> groups_;
   int32_t max_requests_;
   std::vector<RequestBlocks> requests_;  // groups × max_requests
-  std::vector<Ints> replaced_;
+  std::vector<Ints> replaced_, spare_;
 };
 
 }  // namespace attn_inputs

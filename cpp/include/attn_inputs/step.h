@@ -141,7 +141,7 @@ class StepChecker {
     const Range inputs = check_each("input_lengths", input);
     check_each("prefix_lengths", prefix);
     Totals& totals = step.totals = totals_of(input.data(), prefix.data(), input.size());
-    totals.max_input = std::max(inputs.highest, 0);
+    totals.max_input = static_cast<int32_t>(std::max<int64_t>(inputs.highest, 0));
     step.one_token_each = inputs.lowest == 1 && inputs.highest == 1;
 
     // The last term bounds `padding_offset`.
@@ -201,32 +201,46 @@ class StepChecker {
     const int32_t* const request_of = step.request_indices.data();
     const int32_t *input = step.input_lengths.data(), *prefix = step.prefix_lengths.data();
     int64_t unsynced = 0;
-    size_t count = 0;
+    int32_t* next = written;
     for (int64_t row = 0; row < rows; ++row) {
-      RowBlocks blocks;
-      RealRun given_run;
-      RealRun* real = &given_run;
+      const int32_t start = prefix[row], end = start + input[row];
       if constexpr (Stateful) {
         RequestBlocks& request = requests[request_of[row]];
-        blocks = {request.ids.data(), static_cast<int32_t>(request.ids.size()), request.synced};
-        real = &request.real;
+        const auto owned = static_cast<int32_t>(request.ids.size());
+        found[row] = {request.ids.data(), owned, request.synced};
+        unsynced += owned - request.synced;
+        if (start == end) continue;
+        WritePosition& known = request.last_write;
+        if (start >= known.from && end <= known.to) {
+          *next++ = known.block;
+          continue;
+        }
+        next = list_written(step, group_index, row, request.real, next);
+        const int64_t block_end = (group.block_of(end - 1) + int64_t{1}) * group.block_size;
+        known = {end - 1, static_cast<int32_t>(std::min(block_end, kMaxInt32)), next[-1]};
       } else {
-        blocks = given_blocks(step, group_index, row, given_run);
+        RealRun real;
+        found[row] = given_blocks(step, group_index, row, real);
+        unsynced += found[row].count;
+        if (start < end) next = list_written(step, group_index, row, real, next);
       }
-      found[row] = blocks;
-      unsynced += blocks.count - blocks.synced;
-      if (input[row] == 0) continue;
-
-      const int32_t start = prefix[row];
-      const int32_t oldest = group.block_of(std::max(start - group.window + 1, 0));
-      const int32_t last = group.block_of(start + input[row] - 1);
-      const int32_t missing = real->find_missing(blocks.ids, blocks.count, oldest, last);
-      if (missing >= 0) refuse_missing_block(step, group_index, row, missing, blocks.count);
-      for (int32_t i = group.block_of(start); i < last; ++i) written[count++] = blocks.ids[i];
-      written[count++] = blocks.ids[last];
     }
     step.unsynced_ids += unsynced;
-    return count;
+    return next - written;
+  }
+
+  // Checks that a row has every block it can see, and adds those that it writes at `out`.
+  [[gnu::noinline]] int32_t* list_written(const Step& step, size_t group_index, int64_t row,
+                                          RealRun& real, int32_t* out) const {
+    const CacheGroup& group = store_.groups()[group_index];
+    const RowBlocks& blocks = step.blocks[group_index * step.totals.rows + row];
+    const int32_t start = step.prefix_lengths[row];
+    const int32_t oldest = group.block_of(std::max(start - group.window + 1, 0));
+    const int32_t last = group.block_of(start + step.input_lengths[row] - 1);
+    const int32_t missing = real.find_missing(blocks.ids, blocks.count, oldest, last);
+    if (missing >= 0) refuse_missing_block(step, group_index, row, missing, blocks.count);
+    for (int32_t i = group.block_of(start); i <= last; ++i) *out++ = blocks.ids[i];
+    return out;
   }
 
   RowBlocks given_blocks(Step& step, size_t group_index, int64_t row, RealRun& real) const {

@@ -33,17 +33,18 @@ template <class Error = std::invalid_argument, class... Parts>
 }
 
 struct Range {
-  int32_t lowest = std::numeric_limits<int32_t>::max();
-  int32_t highest = std::numeric_limits<int32_t>::min();
+  int64_t lowest, highest;
 };
 
 ATTN_INPUTS_VECTORIZED inline Range range_of(const int32_t* values, size_t count) noexcept {
-  Range range;
+  // Two plain variables: GCC doesn't vectorize a reduction into a struct.
+  int32_t lowest = std::numeric_limits<int32_t>::max();
+  int32_t highest = std::numeric_limits<int32_t>::min();
   for (size_t i = 0; i < count; ++i) {
-    range.lowest = std::min(range.lowest, values[i]);
-    range.highest = std::max(range.highest, values[i]);
+    lowest = values[i] < lowest ? values[i] : lowest;
+    highest = values[i] > highest ? values[i] : highest;
   }
-  return range;
+  return {lowest, highest};
 }
 
 // Calls `report(index)`, which throws, with the first value outside [lowest, highest].

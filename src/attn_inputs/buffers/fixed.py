@@ -123,7 +123,7 @@ class StepBuffers(_FixedBuffers):
         )
         widths = [group.blocks_for(config.max_seq_len) for group in config.groups]
         request_bytes = [4 * config.max_requests * width for width in widths]
-        store_bytes = groups * config.max_requests * _core._REQUEST_BYTES
+        store_bytes = sum(request_bytes) + groups * config.max_requests * _core._REQUEST_BYTES
         super().__init__(config, shapes, ring, sum(request_bytes), store_bytes)
 
         self.core = _core._StepBuffers(

@@ -1,11 +1,13 @@
 """The two kernels of an upload. The jobs' words are the structs of `cpp/bindings/slot.h`."""
 
+from typing import Any
+
 import torch
-import triton
 import triton.language as tl
 
 from attn_inputs import _core
 from attn_inputs.buffers.shapes import COPY_TILE, STAGE_ROUND_BYTES, RingShape
+from attn_inputs.ops.launch import jit
 
 _STAGE_PROGRAMS = 8
 _HEADER_WORDS = tl.constexpr(_core._HEADER_BYTES // 8)
@@ -13,8 +15,14 @@ _COPY_WORDS = tl.constexpr(_core._COPY_BYTES // 8)
 _GATHER_WORDS = tl.constexpr(_core._GATHER_BYTES // 8)
 
 
-@triton.jit
-def _stage(slot, staging, PROGRAMS: tl.constexpr, TILE: tl.constexpr, UNROLL: tl.constexpr):
+@jit()
+def _stage(
+    slot: tl.tensor,
+    staging: tl.tensor,
+    PROGRAMS: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
     """Few programs read the pinned slot, since each read of it crosses the bus."""
     words = tl.program_id(0) * TILE + tl.arange(0, TILE)
     # The first round doesn't wait for the size: most steps fit in it, and so take one trip.
@@ -28,13 +36,15 @@ def _stage(slot, staging, PROGRAMS: tl.constexpr, TILE: tl.constexpr, UNROLL: tl
         start += PROGRAMS * TILE * UNROLL
 
 
-@triton.jit
-def _pointer(word, dtype: tl.constexpr):
+@jit()
+def _pointer(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.load(word).to(tl.pointer_type(dtype))
 
 
-@triton.jit
-def _copy(job, lane, lanes, dtype: tl.constexpr, TILE: tl.constexpr):
+@jit()
+def _copy(
+    job: tl.tensor, lane: tl.tensor, lanes: tl.tensor, dtype: tl.constexpr, TILE: tl.constexpr
+) -> None:
     source, target = _pointer(job, dtype), _pointer(job + 1, dtype)
     rows, columns = tl.load(job + 3), tl.load(job + 4)
     source_row_stride, source_column_stride = tl.load(job + 5), tl.load(job + 6)
@@ -60,8 +70,8 @@ def _copy(job, lane, lanes, dtype: tl.constexpr, TILE: tl.constexpr):
         start += lanes * TILE
 
 
-@triton.jit
-def _gather(job, row, staging, TILE: tl.constexpr):
+@jit()
+def _gather(job: tl.tensor, row: tl.tensor, staging: tl.tensor, TILE: tl.constexpr) -> None:
     first_row, end_row, rows = tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
     entry = _pointer(job, tl.int32) + (row - first_row) * 4
     requests, table = _pointer(job + 4, tl.int32), _pointer(job + 5, tl.int32)
@@ -94,8 +104,15 @@ def _gather(job, row, staging, TILE: tl.constexpr):
         tl.store(shown, count)
 
 
-@triton.jit(do_not_specialize=["max_copies", "lanes", "rows"])
-def _run_jobs(staging, acknowledged, max_copies, lanes, rows, TILE: tl.constexpr):
+@jit(sizes=("max_copies", "lanes", "rows"))
+def _run_jobs(
+    staging: tl.tensor,
+    acknowledged: tl.tensor,
+    max_copies: tl.tensor,
+    lanes: tl.tensor,
+    rows: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
     """`lanes` programs for each copy, then one for each row of each gather."""
     program = tl.program_id(0)
     if program == 0:
@@ -121,8 +138,10 @@ def upload(
 ) -> None:
     """Stage a slot into device memory, and run its jobs from there. All three are int64."""
     tile = STAGE_ROUND_BYTES // 8 // _STAGE_PROGRAMS
-    _stage[(_STAGE_PROGRAMS,)](slot, staging, _STAGE_PROGRAMS, tile, 8)
+    stage: Any = _stage
+    run_jobs: Any = _run_jobs
+    stage[(_STAGE_PROGRAMS,)](slot, staging, _STAGE_PROGRAMS, tile, 8)
     programs = shape.max_copies * shape.lanes + shape.max_gathers * shape.rows
-    _run_jobs[(programs,)](
+    run_jobs[(programs,)](
         staging, acknowledged, shape.max_copies, shape.lanes, shape.rows, COPY_TILE
     )

@@ -26,7 +26,7 @@ def _fields(inputs: "PyAttentionInputs") -> dict[str, Any]:
     return values
 
 
-def _owned(fields: dict[str, Any], copy_carried: Callable[[Any], Any]) -> dict[str, Any]:
+def _owned(inputs: "PyAttentionInputs", copy_carried: Callable[[Any], Any]) -> dict[str, Any]:
     copies: dict[int, torch.Tensor] = {}  # a tensor that stands in two fields stays one
 
     def own(value: Any) -> Any:
@@ -38,10 +38,12 @@ def _owned(fields: dict[str, Any], copy_carried: Callable[[Any], Any]) -> dict[s
             copies[id(value)] = value.clone(memory_format=torch.contiguous_format)
         return copies[id(value)]
 
-    return {
+    fields = {
         name: copy_carried(value) if name in CARRIED else own(value)
-        for name, value in fields.items()
+        for name, value in _fields(inputs).items()
     }
+    _ = inputs.batch_size  # raises if another thread has built a step over what was being copied
+    return fields
 
 
 def _assign(inputs: "PyAttentionInputs", fields: dict[str, Any]) -> None:
@@ -57,18 +59,18 @@ def _empty_like(inputs: "PyAttentionInputs") -> "PyAttentionInputs":
 
 def clone(inputs: "PyAttentionInputs") -> "PyAttentionInputs":
     result = _empty_like(inputs)
-    _assign(result, _owned(_fields(inputs), lambda carried: carried))
+    _assign(result, _owned(inputs, lambda carried: carried))
     return result
 
 
 def deep_copy(inputs: "PyAttentionInputs", memo: dict[int, Any]) -> "PyAttentionInputs":
     result = memo[id(inputs)] = _empty_like(inputs)
-    _assign(result, _owned(_fields(inputs), lambda carried: copy.deepcopy(carried, memo)))
+    _assign(result, _owned(inputs, lambda carried: copy.deepcopy(carried, memo)))
     return result
 
 
 def reduce(inputs: "PyAttentionInputs") -> tuple[Any, ...]:
-    fields = _fields(inputs)
+    built = inputs._buffers is not None
     state = {
         "version": FORMAT_VERSION,
         "device": str(inputs.device),
@@ -76,7 +78,7 @@ def reduce(inputs: "PyAttentionInputs") -> tuple[Any, ...]:
         "group": inputs.group,
         # A multiprocessing queue pickles later and moves tensors to shared memory, so it must not
         # be given views of the builder's buffers.
-        "fields": fields if inputs._buffers is None else _owned(fields, lambda carried: carried),
+        "fields": _owned(inputs, lambda carried: carried) if built else _fields(inputs),
     }
     return type(inputs), (), state
 

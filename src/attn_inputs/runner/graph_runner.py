@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, get_args
+from typing import Generic, TypeVar, get_args
 
 import torch
 
@@ -128,7 +128,7 @@ class GraphRunner(Generic[Output]):
         rows: int,
         tokens: int,
         positions: torch.Tensor | None,
-    ) -> Any:
+    ) -> Output:
         if bucket is None:
             return self._run_eagerly(inputs, tensors, tokens)
         if positions is not None:
@@ -143,7 +143,9 @@ class GraphRunner(Generic[Output]):
         stats.hits += 1
         stats.real_tokens += tokens
         stats.bucket_tokens += bucket.total_tokens
-        return outputs.real_part(rows if self._per == "rows" else tokens, self._copy_outputs)
+        size = rows if self._per == "rows" else tokens
+        real: Output = outputs.real_part(size, self._copy_outputs)
+        return real
 
     def _run_eagerly(
         self, inputs: PyAttentionInputs, tensors: Mapping[str, torch.Tensor], tokens: int
@@ -175,7 +177,7 @@ def _by_token(positions: torch.Tensor, tokens: int) -> torch.Tensor:
         return positions
     if tokens == 0 or len(positions) % tokens:
         raise ValueError(f"{len(positions)} combo_position_ids don't divide among {tokens} tokens")
-    return positions.unflatten(0, (tokens, -1))
+    return positions.reshape(tokens, -1)
 
 
 def _check_per_token(

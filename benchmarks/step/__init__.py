@@ -1,0 +1,1 @@
+"""The workload and the contenders of `benchmarks.decode_step`."""
