@@ -16,6 +16,7 @@ def any_form(request, monkeypatch):
         monkeypatch.setattr(dispatch, "uses_triton", lambda tensor: True)
         for plans in PLANS:
             monkeypatch.setattr(plans, "_plans", {})
+            monkeypatch.setattr(plans, "_latest", None)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

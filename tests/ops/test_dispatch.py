@@ -182,6 +182,21 @@ def test_plans_are_made_once_and_do_not_pile_up():
     assert len(plans._plans) <= 1024
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x[:3], lambda x: x.T, lambda x: x.int(), lambda x: x.new_empty(17)[1:].view(4, 4)],
+    ids=["shape", "strides", "dtype", "alignment"],
+)
+def test_a_plan_serves_one_layout_only(device, change):
+    def layout(tensor):
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
+
+    plans = dispatch.Plans(lambda *_: None, lambda x, option: lambda _: (layout(x), option))
+    tensor = torch.empty(4, 4, device=device)
+    for argument, option in (tensor, 1), (change(tensor), 1), (tensor, 1), (tensor, 2):
+        assert plans.run((argument,), option) == (layout(argument), option)
+
+
 def test_importing_loads_no_kernels():
     code = "import sys, attn_inputs.ops; sys.exit('attn_inputs.ops.launch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

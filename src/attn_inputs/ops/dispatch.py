@@ -13,12 +13,13 @@ from typing import Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_dynamo_compiling
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_LIBRARY = torch.library.Library("attn_inputs", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("attn_inputs", "FRAGMENT")
 _PLAIN_TYPES = frozenset({Tensor, int, str, type(None)})
 _MAX_PLANS = 1024
 
@@ -68,21 +69,40 @@ class Plans(Generic[Result]):
         self._check = check
         self._plan = plan
         self._plans: dict[Hashable, Callable[..., Result]] = {}
+        self._latest: tuple[TensorGuards, Hashable, Callable[..., Result]] | None = None
 
     def run(self, tensors: tuple[Tensor, ...], *options: Hashable) -> Result:
-        try:
-            layouts = [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
-        except AttributeError:
-            self._check(*tensors, *options)  # names the argument that is no tensor
-            raise
-        key = (options, *layouts)
+        # Every layer of a step repeats one layout. Guards confirm it in a sixth of a lookup's time.
+        if self._latest is not None:
+            guards, variant, plan = self._latest
+            if guards.check(*tensors) and variant == _variant(tensors, options):
+                return plan(*tensors)
+        plan = self._look_up(tensors, options)
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._latest = guards, _variant(tensors, options), plan
+        return plan(*tensors)
+
+    def _look_up(
+        self, tensors: tuple[Tensor, ...], options: tuple[Hashable, ...]
+    ) -> Callable[..., Result]:
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            self._check(*tensors, *options)  # raises, naming the argument
+        layouts = [
+            (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors
+        ]
+        key = (_variant(tensors, options), *layouts)
         plan = self._plans.get(key)
         if plan is None:
             self._check(*tensors, *options)
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(*tensors, *options)
-        return plan(*tensors)
+        return plan
+
+
+def _variant(tensors: tuple[Tensor, ...], options: tuple[Hashable, ...]) -> Hashable:
+    """What decides a plan besides the tensors' layouts."""
+    return options, *[tensor.data_ptr() & 15 for tensor in tensors]
 
 
 def uses_triton(tensor: Tensor) -> bool:

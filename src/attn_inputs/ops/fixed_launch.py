@@ -35,7 +35,7 @@ class FixedLaunch:
         overlap = can_overlap_launches(tensors[0].device)
         options = {"num_warps": self._num_warps} | ({"launch_pdl": True} if overlap else {})
         self._trailing = (*self._scalars, overlap)
-        with torch.cuda.device_of(tensors[0]):
+        with torch.cuda.device(tensors[0].get_device()):
             compiled = self._kernel[(self._programs,)](*tensors, *self._trailing, **options)
         if not triton.knobs.runtime.interpret:
             self._run = compiled.run

@@ -46,7 +46,7 @@ def _locate(cache: Tensor, slot_mapping: Tensor) -> tuple[Tensor, tuple[Tensor, 
 
 
 def _quantize(kv_nope: Tensor, kv_pe: Tensor) -> list[Tensor]:
-    tiles = kv_nope.float().unflatten(1, (TILES, TILE))
+    tiles = kv_nope.float().reshape(-1, TILES, TILE)
     largest = tiles.abs().nan_to_num_(0.0, 0.0).amax(dim=2, keepdim=True)
     # frexp is exact where log2 is not. Its mantissa is 0.5 for a power of two.
     mantissa, exponent = torch.frexp((largest / FP8_MAX).clamp_min(MIN_SCALE))
@@ -58,6 +58,6 @@ def _quantize(kv_nope: Tensor, kv_pe: Tensor) -> list[Tensor]:
 
 def _dequantize(entries: Tensor) -> tuple[Tensor, Tensor]:
     values, scales, kv_pe = entries.tensor_split([SCALES_START, ROPE_START], dim=1)
-    tiles = values.view(torch.float8_e4m3fn).float().unflatten(1, (TILES, TILE))
+    tiles = values.view(torch.float8_e4m3fn).float().reshape(-1, TILES, TILE)
     tiles *= scales.view(torch.float32)[:, :, None]
     return tiles.flatten(1).bfloat16(), kv_pe.view(torch.bfloat16)

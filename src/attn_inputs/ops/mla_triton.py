@@ -15,6 +15,7 @@ TILES = tl.constexpr(mla_layout.TILES)
 SCALES_START = tl.constexpr(mla_layout.SCALES_START)
 ROPE_START = tl.constexpr(mla_layout.ROPE_START)
 MIN_LARGEST = tl.constexpr(mla_layout.FP8_MAX * mla_layout.MIN_SCALE)
+TOKENS_PER_PROGRAM = 4
 
 
 def plan_write(
@@ -40,19 +41,14 @@ def _plan(
             f"its storage offset is {kv_cache.storage_offset()} and its strides {kv_cache.stride()}"
         )
     tokens = len(slot_mapping)
-    per_program, num_warps = _tiling(tokens)
     return FixedLaunch(
         kernel,
-        triton.cdiv(tokens, per_program),
+        triton.cdiv(tokens, TOKENS_PER_PROGRAM),
         *strides,
         *(tokens, slot_mapping.stride(0), blocks * block_size, block_stride, entry_stride),
-        *(block_size, quantized, per_program),
-        num_warps=num_warps,
+        *(block_size, quantized, TOKENS_PER_PROGRAM),
+        num_warps=4,
     )
-
-
-def _tiling(tokens: int) -> tuple[int, int]:
-    return (2, 4) if tokens < 2048 else (4, 4)
 
 
 @jit(sizes=["tokens", "capacity"])

@@ -25,9 +25,8 @@ def plan(
 ) -> Callable[..., None]:
     count = topk_ids.numel()
     # Contiguous ids are read as one column, so that every k shares a binary.
-    flat = topk_ids.is_contiguous() or topk_ids.ndim == 1
-    strides = (1 if topk_ids.is_contiguous() else topk_ids.stride(0)), topk_ids.stride(-1)
-    ids = (count, strides[0], 0 if flat else strides[1], 1 if flat else topk_ids.shape[1])
+    table = topk_ids.view(count, 1) if topk_ids.is_contiguous() or topk_ids.ndim == 1 else topk_ids
+    ids = (count, *table.stride(), table.shape[1])
     bins = max(32, triton.next_power_of_2(num_experts))
     span, chunk = _tiling(count, bins)
     chunks = triton.cdiv(count, chunk)
@@ -54,10 +53,10 @@ def plan(
 
 
 def _tiling(count: int, bins: int) -> tuple[int, int]:
-    for span in 128, 512, 2048:
-        if count <= span:
-            return span, 128
-    return 0, 128
+    """The ids that each program counts for itself (0: none), and the ids in a chunk."""
+    if count <= 512:
+        return (128 if count <= 128 else 512), 64
+    return (2048 if count <= 2048 and bins <= 256 else 0), 128
 
 
 @jit(sizes=["count"])

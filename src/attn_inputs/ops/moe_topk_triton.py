@@ -13,9 +13,10 @@ TAKEN = tl.constexpr(-(2**31))  # below the key of every logit, −inf included
 def plan(gating_output: Tensor, k: int) -> FixedLaunch:
     tokens, experts = gating_output.shape
     width = triton.next_power_of_2(experts)
-    per_program, num_warps = _tiling(tokens, width)
+    # Both keep a token within one warp, so that its 2k reductions need no barrier.
+    per_program, num_warps = (max(4, 128 // width), 4) if width <= 128 else (1, 1)
     return FixedLaunch(
-        _kernel,
+        _topk_kernel,
         triton.cdiv(tokens, per_program),
         *(tokens, *gating_output.stride()),
         *(experts, width, k, triton.next_power_of_2(k), per_program),
@@ -23,13 +24,8 @@ def plan(gating_output: Tensor, k: int) -> FixedLaunch:
     )
 
 
-def _tiling(tokens: int, width: int) -> tuple[int, int]:
-    """A token stays within one warp, so that its 2k reductions need no barrier."""
-    return max(1, 128 // width), 1
-
-
 @jit(sizes=["tokens"])
-def _kernel(
+def _topk_kernel(
     topk_weights: tl.tensor,  # T × K
     topk_indices: tl.tensor,  # T × K
     token_expert_indices: tl.tensor,  # T × K
