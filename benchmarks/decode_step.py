@@ -65,6 +65,8 @@ def host_rows() -> Iterator[list[object]]:
                 steps = work.steps[WARM_UP : WARM_UP + CHUNK if slow else None]
                 without, with_advance = host_time(warmed(make, work), steps)
                 row += [without, with_advance] if make is vllm_v2.VllmV2 else [without]
+            steady = Workload(rows, context, len(work.steps), churn=False)
+            row.append(host_time(warmed(Ours, steady), steady.steps[WARM_UP:])[0])
             yield [*row, f"≤ {target}: {verdict(row[2] <= target)}" if DEVICE == "cuda" else ""]
 
 
@@ -77,6 +79,7 @@ def gpu_times(make: Any, work: Workload) -> tuple[float, float]:
         marker.zero_()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     on_gpu, latency = [], []
+    stream = torch.cuda.current_stream()
     steps = iter(work.steps[WARM_UP:])
     for _ in range(100):
         torch.cuda._sleep(2_000_000)  # so that the host is done before the GPU starts
@@ -90,7 +93,7 @@ def gpu_times(make: Any, work: Workload) -> tuple[float, float]:
         step, called = next(steps), time.perf_counter_ns()
         contender.step(step)
         model.replay()
-        synchronize()
+        stream.synchronize()
         latency.append((time.perf_counter_ns() - called) / 1000)
         advance()
     return statistics.median(on_gpu), statistics.median(latency)
@@ -127,7 +130,11 @@ def ragged_row(rows: int) -> list[object]:
 
 def main() -> None:
     names = [*contenders(), *["with its length update"] * vllm_v2.available()]
-    print_table("Host µs a decode step", ["rows", "context", *names, "target"], host_rows())
+    print_table(
+        "Host µs a decode step",
+        ["rows", "context", *names, "ours, none joining", "target"],
+        host_rows(),
+    )
     if DEVICE == "cuda":
         header = ["context", "256 rows", "GPU µs", "µs to the end of a graph", "≤ 10 and ≤ 30"]
         print_table("A decode step on the GPU", header, gpu_rows())

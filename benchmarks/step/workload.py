@@ -24,7 +24,8 @@ class Step(NamedTuple):
 
 
 class Workload:
-    def __init__(self, rows: int, context: int, steps: int) -> None:
+    def __init__(self, rows: int, context: int, steps: int, churn: bool = True) -> None:
+        """Without `churn`, no request joins or leaves after the first step."""
         self.rows, self.context, self.width = rows, context, context // BLOCK_SIZE
         self.num_blocks = rows * self.width + 1
         rng = np.random.default_rng(rows + context)
@@ -36,7 +37,7 @@ class Workload:
             joining = np.flatnonzero(lengths == context)
             lengths[joining] = context - rng.integers(LIFETIME // 2, LIFETIME, len(joining))
             if not self.steps:  # stagger the first generation
-                lengths[:] = context - rng.integers(1, LIFETIME, rows)
+                lengths[:] = context - rng.integers(1, LIFETIME, rows) - (0 if churn else steps)
             joins = [
                 Join(int(r), int(lengths[r]), self.blocks[r, : -(-lengths[r] // BLOCK_SIZE)])
                 for r in joining

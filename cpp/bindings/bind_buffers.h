@@ -20,7 +20,7 @@ inline void bind_ring(py::module_& module) {
   module.attr("_HEADER_BYTES") = sizeof(SlotHeader);
   module.attr("_COPY_BYTES") = sizeof(CopyJob);
   module.attr("_GATHER_BYTES") = sizeof(GatherJob);
-  module.attr("_GATHER_ROW_BYTES") = sizeof(GatherRow);
+  module.attr("_GATHER_ROW_BYTES") = sizeof(int32_t) + sizeof(RowChange);
   module.attr("_SLOT_ALIGNMENT") = Slot::kAlignment;
 
   py::class_<Ring, std::shared_ptr<Ring>>(module, "_Ring")
@@ -81,7 +81,8 @@ using GroupNumbers = std::tuple<int32_t, int32_t, int32_t, int32_t, int32_t>;
 inline std::unique_ptr<StepBuffers> make_step_buffers(
     std::shared_ptr<Ring> ring, const Buffers::Layout& layout, py::object allocate_host,
     py::object config, py::object device, const std::vector<GroupNumbers>& numbers,
-    const std::vector<py::object>& request_tables, py::handle shown, int64_t ids_per_slot) {
+    const std::vector<py::object>& request_tables, py::handle shown,
+    std::pair<py::object, py::object> one_token, int64_t ids_per_slot) {
   const auto setting = [&](const char* name) { return config.attr(name).cast<int32_t>(); };
   std::vector<CacheGroup> groups;
   for (const GroupNumbers& group : numbers) groups.push_back(std::make_from_tuple<CacheGroup>(group));
@@ -90,12 +91,12 @@ inline std::unique_ptr<StepBuffers> make_step_buffers(
       Limits{setting("max_batch_size"), setting("max_tokens"), setting("max_seq_len")},
       BlockStore(std::move(groups), setting("max_requests")),
       std::vector<Memory>(request_tables.begin(), request_tables.end()), Memory(shown),
-      ids_per_slot);
+      HostDeviceTensor<Memory>{Memory(one_token.first), Memory(one_token.second)}, ids_per_slot);
 }
 
 inline void bind_buffers(py::module_& module) {
   bind_ring(module);
-  module.attr("_REQUEST_BYTES") = sizeof(RequestBlocks);
+  module.attr("_REQUEST_BYTES") = sizeof(RequestBlocks) + sizeof(WritePosition);
 
   py::class_<Buffers>(module, "_Buffers")
       .def_readwrite("frozen", &Buffers::frozen)
@@ -108,7 +109,8 @@ inline void bind_buffers(py::module_& module) {
 
   py::class_<StepBuffers, Buffers>(module, "_StepBuffers")
       .def(py::init(&make_step_buffers), "ring"_a, "layout"_a, "allocate_host"_a, "config"_a,
-           "device"_a, "groups"_a, "request_tables"_a, "shown"_a, "ids_per_slot"_a)
+           "device"_a, "groups"_a, "request_tables"_a, "shown"_a, "one_token"_a,
+           "ids_per_slot"_a)
       .def("assign", &StepBuffers::assign, "request_index"_a, "block_ids"_a, "group"_a)
       .def("append", &StepBuffers::append, "request_indices"_a, "block_ids"_a, "group"_a)
       .def("release", &StepBuffers::release, "request_index"_a)

@@ -27,9 +27,9 @@ struct CopyJob {
   int64_t repeat_last;  // pad with the row's last item instead
 };
 
-// One row of a block table. Its first `synced` ids come from the request's row on the device, and
-// the rest from the slot, to be kept there too.
-struct GatherRow {
+// A changed row of a block table. Its first `synced` ids come from the request's row on the device,
+// and the rest from the slot, to be kept there too.
+struct RowChange {
   int32_t request;  // −1: keep nothing
   int32_t synced;
   int32_t count;
@@ -38,9 +38,10 @@ struct GatherRow {
 
 // Rebuilds rows [first_row, end_row) of one group's two tables. Rows from `rows` on are empty.
 struct GatherJob {
-  const GatherRow* entries;  // from `first_row` on
+  // From `first_row` on: the request whose row to show, or minus the index of a `RowChange`.
+  const int32_t* entries;
   int64_t first_row, end_row, rows;
-  int32_t* requests;  // max_requests × width
+  int32_t* requests;  // max_requests × (width + 1); the last cell counts the row's blocks
   int32_t* table;
   int32_t* kernel_table;
   int32_t* shown;  // per row, how many blocks the tables hold now
@@ -84,24 +85,29 @@ inline void run_copy(const CopyJob& job) {
   job.item_bytes == 4 ? run_copy_of<int32_t>(job) : run_copy_of<int8_t>(job);
 }
 
+inline RowBlocks updated_row(const GatherJob& job, int32_t entry, const int32_t* slot) {
+  const auto kept_row = [&](int32_t request) { return job.requests + request * (job.width + 1); };
+  if (entry >= 0) return {kept_row(entry), kept_row(entry)[job.width]};
+  const auto& change = *reinterpret_cast<const RowChange*>(slot - entry);
+  if (change.request < 0) return {slot + change.first_unsynced, change.count};
+  int32_t* const kept = kept_row(change.request);
+  std::copy_n(slot + change.first_unsynced, change.count - change.synced, kept + change.synced);
+  return {kept, kept[job.width] = change.count};
+}
+
 inline void run_gather(const GatherJob& job, const int32_t* slot) {
   for (int64_t row = job.first_row; row < job.end_row; ++row) {
-    const GatherRow entry = row < job.rows ? job.entries[row - job.first_row] : GatherRow{-1};
-    if (entry.count == 0 && job.shown[row] == 0) continue;
-    const int32_t* ids = slot + entry.first_unsynced;
-    if (entry.request >= 0) {
-      int32_t* const kept = job.requests + entry.request * job.width;
-      std::copy_n(ids, entry.count - entry.synced, kept + entry.synced);
-      ids = kept;
-    }
-    const int64_t stale = std::max(job.shown[row] - entry.count, 0);
+    const auto [ids, count] =
+        row < job.rows ? updated_row(job, job.entries[row - job.first_row], slot) : RowBlocks{};
+    if (count == 0 && job.shown[row] == 0) continue;
+    const int64_t stale = std::max(job.shown[row] - count, 0);
     for (const auto& [table, split] : {std::pair{job.table, int64_t{1}},
                                        std::pair{job.kernel_table, job.split}}) {
       int32_t* const out = table + row * job.width * split;
-      split_blocks(ids, entry.count, split, out);
-      std::fill_n(out + entry.count * split, stale * split, 0);
+      split_blocks(ids, count, split, out);
+      std::fill_n(out + count * split, stale * split, 0);
     }
-    job.shown[row] = entry.count;
+    job.shown[row] = count;
   }
 }
 
@@ -141,8 +147,13 @@ class Slot {
     return room;
   }
 
-  int64_t offset_of(const void* data) const { return static_cast<const char*>(data) - start_; }
+  template <class Item>
+  Item* take_items(int64_t count) {
+    return reinterpret_cast<Item*>(take(count * sizeof(Item)));
+  }
+
   const char* staged(const void* data) const { return staged_ + offset_of(data); }
+  int32_t index_of(const void* data) const { return static_cast<int32_t>(offset_of(data) / 4); }
 
   void add(const CopyJob& job) {
     if (!has_room_for_copy()) throw std::logic_error("a staging slot has too few jobs");
@@ -158,6 +169,7 @@ class Slot {
   }
 
  private:
+  int64_t offset_of(const void* data) const { return static_cast<const char*>(data) - start_; }
   CopyJob* copies() const { return reinterpret_cast<CopyJob*>(start_ + sizeof(SlotHeader)); }
   GatherJob* gathers() const {
     return reinterpret_cast<GatherJob*>(start_ + shape_.gathers_offset());

@@ -1,6 +1,8 @@
 // The builder's buffers: read the arguments, check them, fill a slot and launch it.
 #pragma once
 
+#include <attn_inputs/checker.h>
+
 #include "inputs.h"
 #include "integers.h"
 
@@ -11,7 +13,8 @@ class StepBuffers : public Buffers {
   // `ids_per_slot` is the room for block ids in one upload; it holds at least a whole row.
   StepBuffers(std::shared_ptr<Ring> ring, const Layout& layout, py::object allocate_host,
               py::object config, py::object device, Limits limits, BlockStore store,
-              std::vector<Memory> request_tables, Memory shown, int64_t ids_per_slot)
+              std::vector<Memory> request_tables, Memory shown,
+              HostDeviceTensor<Memory> one_token, int64_t ids_per_slot)
       : Buffers(std::move(ring), layout, std::move(allocate_host), std::move(config),
                 std::move(device)),
         limits_(limits),
@@ -19,7 +22,10 @@ class StepBuffers : public Buffers {
         checker_(limits, store_),
         request_tables_(std::move(request_tables)),
         shown_(std::move(shown)),
-        ids_per_slot_(ids_per_slot) {}
+        one_token_(std::move(one_token)),
+        ids_per_slot_(ids_per_slot) {
+    fill_one_token_step();
+  }
 
   void assign(py::handle request, py::handle ids, py::handle group) {
     const Ring::Turn turn(ring());
@@ -128,7 +134,7 @@ class StepBuffers : public Buffers {
     store_.recycle_replaced();
 
     // Ids that one slot can't hold go ahead, so the fields always travel last.
-    int64_t done = 0;
+    size_t done = 0;
     while (step_.unsynced_ids > ids_per_slot_) {
       done = add_gathers(slot, done);
       ring().launch(slot);
@@ -139,6 +145,22 @@ class StepBuffers : public Buffers {
     ring().launch(slot);
   }
 
+  // Where a field starts in either side of `one_token_`.
+  static char* one_token_start(const Memory& side, Field field) {
+    return side.data() + static_cast<int>(field) * side.tensor().shape[1];
+  }
+
+  void fill_one_token_step() {
+    Step step;
+    step.input_lengths.assign(limits_.max_batch_size, 1);
+    step.totals = {limits_.max_batch_size, limits_.max_batch_size, 0, 1, 0};
+    FillTargets targets;
+    for (int field = 0; field < kFieldCount; ++field) {
+      targets.start[field] = one_token_start(one_token_.host, static_cast<Field>(field));
+    }
+    fill_from_inputs(step, targets);
+  }
+
   void add_fields(Slot& slot) {
     FillTargets targets;
     for (Buffer& buffer : buffers_) {
@@ -147,67 +169,68 @@ class StepBuffers : public Buffers {
       if (field.is_table() || field.shape == Shape::Layers) continue;
 
       const int64_t count = length_of(buffer, step_.totals), bytes = count * field.item_bytes;
-      void*& start = targets.start[static_cast<int>(buffer.id)];
-      if (buffer.group == 0) start = slot.take(bytes * (field.by_group() ? groups() : 1));
-      const char* const values = static_cast<char*>(start) + buffer.group * bytes;
-      buffer.host_values = {values, 1, count};
-      slot.add(buffer.copy_from({slot.staged(values), 1, count}));
+      const char *on_host, *on_device;
+      if (step_.one_token_each && follows_from_inputs(buffer.id)) {
+        on_host = one_token_start(one_token_.host, buffer.id);
+        on_device = one_token_start(one_token_.device, buffer.id);
+      } else {
+        void*& start = targets.start[static_cast<int>(buffer.id)];
+        if (buffer.group == 0) start = slot.take(bytes * (field.by_group() ? groups() : 1));
+        on_host = static_cast<char*>(start) + buffer.group * bytes;
+        on_device = slot.staged(on_host);
+      }
+      buffer.host_values = {on_host, 1, count};
+      slot.add(buffer.copy_from({on_device, 1, count}));
     }
-    fill(step_, store_.groups(), targets);
+    if (!step_.one_token_each) fill_from_inputs(step_, targets);
+    fill_from_prefixes(step_, store_.groups(), targets);
   }
 
-  // Adds the rows of `step_.blocks` from `first` on, while their ids fit. Returns where it stopped.
-  int64_t add_gathers(Slot& slot, int64_t first) {
-    const int64_t rows = step_.totals.rows;
-    auto end = static_cast<int64_t>(step_.blocks.size());
+  // Adds `step_.changes` from `first` on, while their ids fit, with the unchanged rows between
+  // them. Returns where it stopped.
+  size_t add_gathers(Slot& slot, size_t first) {
+    const std::vector<ChangedRow>& changes = step_.changes;
+    size_t end = changes.size();
     int64_t id_count = step_.unsynced_ids;
     if (id_count > ids_per_slot_) {
-      const auto unsynced = [&](int64_t i) { return step_.blocks[i].count - step_.blocks[i].synced; };
-      for (end = first, id_count = 0; id_count + unsynced(end) <= ids_per_slot_; ++end) {
-        id_count += unsynced(end);
+      for (end = first, id_count = 0; id_count + changes[end].unsynced() <= ids_per_slot_; ++end) {
+        id_count += changes[end].unsynced();
       }
     }
     step_.unsynced_ids -= id_count;
-    auto* entries = reinterpret_cast<GatherRow*>(slot.take((end - first) * sizeof(GatherRow)));
-    auto* ids = reinterpret_cast<int32_t*>(slot.take(id_count * sizeof(int32_t)));
 
+    const int64_t rows = step_.totals.rows;
+    const auto place = [&](size_t i) { return changes[i].group * rows + changes[i].row; };
+    const int64_t from = first == 0 ? 0 : place(first);
+    const int64_t to = end == changes.size() ? groups() * rows : place(end);
+    auto* const entries = slot.take_items<int32_t>(to - from);
     for (int group = 0; group < groups(); ++group) {
-      const int64_t first_row = std::max<int64_t>(first - group * rows, 0);
-      const int64_t end_row = std::min(end - group * rows, rows);
+      const int64_t first_row = std::max<int64_t>(from - group * rows, 0);
+      const int64_t end_row = std::min(to - group * rows, rows);
       if (rows > 0 && first_row >= end_row) continue;
+      int32_t* const own = entries + (group * rows + first_row - from);
+      if (step_.stateful) std::copy_n(step_.request_indices.data() + first_row, end_row - first_row, own);
       // Whoever has a group's last row also empties the rows after it.
-      slot.add(gather_job(group, slot.staged(entries), first_row,
+      slot.add(gather_job(group, slot.staged(own), first_row,
                           end_row == rows ? limits_.max_batch_size : end_row));
-      ids = write_rows(slot, group, first_row, end_row, entries, ids);
-      entries += end_row - first_row;
+    }
+
+    auto* record = slot.take_items<RowChange>(end - first);
+    auto* ids = slot.take_items<int32_t>(id_count);
+    for (size_t i = first; i < end; ++i, ++record) {
+      const ChangedRow& change = changes[i];
+      const int32_t request = step_.stateful ? step_.request_indices[change.row] : -1;
+      entries[place(i) - from] = -slot.index_of(record);
+      *record = {request, change.synced, change.blocks.count, slot.index_of(ids)};
+      ids = std::copy_n(change.blocks.ids + change.synced, change.unsynced(), ids);
+      if (step_.stateful) store_.mark_uploaded(change.group, request, change.position);
     }
     return end;
   }
 
-  int32_t* write_rows(const Slot& slot, int group, int64_t first_row, int64_t end_row,
-                      GatherRow* __restrict entries, int32_t* ids) {
-    const RowBlocks* const blocks = step_.blocks.data() + group * step_.totals.rows;
-    const int32_t* const request_of = step_.stateful ? step_.request_indices.data() : nullptr;
-    RequestBlocks* const requests = store_.requests(group);
-    auto next_id = static_cast<int32_t>(slot.offset_of(ids) / sizeof(int32_t));
-    for (int64_t row = first_row; row < end_row; ++row) {
-      const auto [row_ids, count, synced] = blocks[row];
-      const int32_t request = request_of ? request_of[row] : -1;
-      *entries++ = {request, synced, count, next_id};
-      if (count == synced) continue;
-      ids = std::copy(row_ids + synced, row_ids + count, ids);
-      next_id += count - synced;
-      if (request >= 0) {
-        requests[request].synced = count;
-        requests[request].lent = true;
-      }
-    }
-    return ids;
-  }
-
   GatherJob gather_job(int group, const char* entries, int64_t first_row, int64_t end_row) {
     const auto ints = [](const Memory& memory) { return reinterpret_cast<int32_t*>(memory.data()); };
-    return {reinterpret_cast<const GatherRow*>(entries),
+    return {reinterpret_cast<const int32_t*>(entries),
             first_row,
             end_row,
             step_.totals.rows,
@@ -224,7 +247,9 @@ class StepBuffers : public Buffers {
     const int64_t split = buffer.width / store_.groups()[buffer.group].width;
     auto* out = reinterpret_cast<int32_t*>(start);
     for (int64_t row = 0; row < rows; ++row, out += buffer.width) {
-      const RowBlocks& blocks = step_.blocks[buffer.group * rows + row];
+      const RowBlocks& blocks =
+          step_.stateful ? store_.requests(buffer.group)[step_.request_indices[row]].uploaded
+                         : step_.changes[buffer.group * rows + row].blocks;
       split_blocks(blocks.ids, blocks.count, split, out);
       std::fill(out + blocks.count * split, out + buffer.width, 0);
     }
@@ -236,6 +261,7 @@ class StepBuffers : public Buffers {
   StepChecker checker_;
   std::vector<Memory> request_tables_;  // the device's copy of `store_`, by group
   Memory shown_;                        // groups × max_batch_size; see `GatherJob`
+  HostDeviceTensor<Memory> one_token_;  // fields × bytes; see `follows_from_inputs`
   int64_t ids_per_slot_;
   Step step_, next_;  // a refused step must leave the current one readable
   Ints requests_, ids_;

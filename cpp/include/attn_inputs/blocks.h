@@ -56,18 +56,24 @@ struct RealRun {
   }
 };
 
-// Where a request last wrote. Until it leaves that block, a step needn't look at its ids.
+// Where a request last wrote. It is all that a step reads of a request that stays in that block
+// with its blocks unchanged, so these are kept small and side by side.
 struct WritePosition {
   int32_t from = 0, to = 0;  // tokens that lie in `block`, and can see no missing one
   int32_t block = 0;
 };
 
+struct RowBlocks {
+  const int32_t* ids = nullptr;
+  int32_t count = 0;
+};
+
 struct RequestBlocks {
   Ints ids;  // once it holds any, with capacity for the group's width, so appending never moves it
-  WritePosition last_write;
   RealRun real;
-  int32_t synced = 0;  // leading ids that the device's copy has
-  bool lent = false;   // a built step may point into `ids`
+  RowBlocks uploaded;    // as of the request's last step, and valid while that is the current one
+  int32_t synced = 0;    // leading ids that the device's copy has
+  bool changed = false;  // since `uploaded`
 };
 
 class BlockStore {
@@ -75,11 +81,13 @@ class BlockStore {
   BlockStore(std::vector<CacheGroup> groups, int32_t max_requests)
       : groups_(std::move(groups)),
         max_requests_(max_requests),
-        requests_(groups_.size() * max_requests) {}
+        requests_(groups_.size() * max_requests),
+        positions_(requests_.size()) {}
 
   const std::vector<CacheGroup>& groups() const { return groups_; }
   int32_t max_requests() const { return max_requests_; }
   RequestBlocks* requests(size_t group) { return requests_.data() + group * max_requests_; }
+  WritePosition* positions(size_t group) { return positions_.data() + group * max_requests_; }
 
   // `read(ids)` overwrites a vector with the new ids, which are then kept without another copy.
   template <class Read>
@@ -92,13 +100,12 @@ class BlockStore {
     const bool all_real =
         group.normalize(ids.data(), ids.size(), [&] { return text("request ", request); });
 
-    RequestBlocks& blocks = requests(group_index)[request];
+    const RequestBlocks& old = requests(group_index)[request];
     const auto count = static_cast<int32_t>(ids.size());
-    // The last id always counts as changed: uploading it is what marks the row as lent.
-    const auto comparable = ids.begin() + std::min(blocks.synced, std::max(count - 1, 0));
-    const auto unchanged = std::mismatch(ids.begin(), comparable, blocks.ids.begin()).first;
+    const auto comparable = ids.begin() + std::min(old.synced, count);
+    const auto unchanged = std::mismatch(ids.begin(), comparable, old.ids.begin()).first;
     const auto synced = static_cast<int32_t>(unchanged - ids.begin());
-    replace(blocks, {std::move(ids), {}, {0, all_real ? count : 0}, synced});
+    replace(group_index, request, std::move(ids), {0, all_real ? count : 0}, synced);
   }
 
   void append(const Ints& request_indices, Ints& ids, int64_t group_index) {
@@ -120,6 +127,7 @@ class BlockStore {
         check_room(group, request_of(done), blocks.ids.size() + 1);
         if (blocks.ids.capacity() == 0) (blocks.ids = spare_row(group)).clear();
         blocks.ids.push_back(ids[done]);
+        mark_changed(group_index, request_of(done));
       }
     } catch (...) {
       while (done > 0) all[request_of(--done)].ids.pop_back();
@@ -129,7 +137,15 @@ class BlockStore {
 
   void release(int64_t request) {
     check_request(request);
-    for (size_t group = 0; group < groups_.size(); ++group) replace(requests(group)[request], {});
+    for (size_t group = 0; group < groups_.size(); ++group) replace(group, request, {}, {}, 0);
+  }
+
+  void mark_uploaded(size_t group, int32_t request, WritePosition position) {
+    RequestBlocks& blocks = requests(group)[request];
+    blocks.synced = static_cast<int32_t>(blocks.ids.size());
+    blocks.uploaded = {blocks.ids.data(), blocks.synced};
+    blocks.changed = false;
+    positions(group)[request] = position;
   }
 
   // Call once no step points into replaced rows any more.
@@ -157,10 +173,20 @@ class BlockStore {
     return row;
   }
 
-  // The current step's host tables are made on first read, so the ids it shows must outlive this.
-  void replace(RequestBlocks& blocks, RequestBlocks replacement) {
-    if (blocks.ids.capacity() > 0) (blocks.lent ? replaced_ : spare_).push_back(std::move(blocks.ids));
-    blocks = std::move(replacement);
+  void replace(size_t group, int64_t request, Ints ids, RealRun real, int32_t synced) {
+    RequestBlocks& blocks = requests(group)[request];
+    if (blocks.ids.capacity() > 0) {
+      // The current step's host tables are made on first read, so its ids must outlive this.
+      const bool shown = blocks.ids.data() == blocks.uploaded.ids;
+      (shown ? replaced_ : spare_).push_back(std::move(blocks.ids));
+    }
+    blocks = {std::move(ids), real, blocks.uploaded, synced};
+    mark_changed(group, request);
+  }
+
+  void mark_changed(size_t group, int64_t request) {
+    requests(group)[request].changed = true;
+    positions(group)[request] = {};
   }
 
   void check_request(int64_t request) const {
@@ -179,7 +205,8 @@ class BlockStore {
 
   std::vector<CacheGroup> groups_;
   int32_t max_requests_;
-  std::vector<RequestBlocks> requests_;  // groups × max_requests
+  std::vector<RequestBlocks> requests_;   // groups × max_requests
+  std::vector<WritePosition> positions_;  // likewise
   std::vector<Ints> replaced_, spare_;
 };
 

@@ -94,29 +94,45 @@ inline const int32_t* fill_slots(const Step& step, const CacheGroup group, const
   return written;
 }
 
-// Writes the 1-D fields of a step that `StepChecker` has passed.
-ATTN_INPUTS_VECTORIZED inline void fill(const Step& step, const std::vector<CacheGroup>& groups,
-                                        const FillTargets& targets) noexcept {
+// The fields that `fill_from_inputs` writes. With one token in each row, they are the first items
+// of the same lists in every step, so a decode step needn't fill or upload them.
+constexpr bool follows_from_inputs(Field field) {
+  return field == Field::input_lengths || field == Field::cu_seqlens ||
+         field == Field::decode_cu_seqlens || field == Field::last_token_index ||
+         field == Field::batch_id_per_token || field == Field::padding_offset;
+}
+
+// These two write the 1-D fields of a step that `StepChecker` has passed.
+ATTN_INPUTS_VECTORIZED inline void fill_from_inputs(const Step& step,
+                                                    const FillTargets& targets) noexcept {
   const Filler out(step, targets);
   const int32_t* const input = step.input_lengths.data();
-  const int32_t* const prefix = step.prefix_lengths.data();
   const int32_t* const cu_seqlens = out.start<Field::cu_seqlens>();
   const int64_t max_seqlen = step.totals.max_input;
 
   out.per_row<Field::input_lengths>([=](int row) { return input[row]; });
+  out.running_sum<Field::cu_seqlens>([=](int64_t row) { return input[row]; });
+  out.per_row<Field::decode_cu_seqlens>([](int row) { return row; });
+  out.per_row<Field::last_token_index>(
+      [=](int row) { return (cu_seqlens[row + 1] - 1) * (input[row] > 0); });
+  out.per_token<Field::batch_id_per_token>([](int row, int) { return row; });
+  out.per_token<Field::padding_offset>(
+      [=](int row, int) { return static_cast<int32_t>(row * max_seqlen - cu_seqlens[row]); });
+}
+
+ATTN_INPUTS_VECTORIZED inline void fill_from_prefixes(const Step& step,
+                                                      const std::vector<CacheGroup>& groups,
+                                                      const FillTargets& targets) noexcept {
+  const Filler out(step, targets);
+  const int32_t* const input = step.input_lengths.data();
+  const int32_t* const prefix = step.prefix_lengths.data();
+
   out.per_row<Field::prefix_lengths>([=](int row) { return prefix[row]; });
   out.per_row<Field::kv_lengths>([=](int row) { return prefix[row] + input[row]; });
   out.per_row<Field::sequence_lengths>([=](int row) { return prefix[row]; });
   out.per_row<Field::sequence_lengths_plus_1>([=](int row) { return prefix[row] + 1; });
-  out.running_sum<Field::cu_seqlens>([=](int64_t row) { return input[row]; });
   out.running_sum<Field::cu_kv_seqlens>([=](int64_t row) { return prefix[row] + input[row]; });
-  out.per_row<Field::decode_cu_seqlens>([](int row) { return row; });
-  out.per_row<Field::last_token_index>(
-      [=](int row) { return (cu_seqlens[row + 1] - 1) * (input[row] > 0); });
   out.per_token<Field::position_ids>([=](int row, int i) { return prefix[row] + i; });
-  out.per_token<Field::batch_id_per_token>([](int row, int) { return row; });
-  out.per_token<Field::padding_offset>(
-      [=](int row, int) { return static_cast<int32_t>(row * max_seqlen - cu_seqlens[row]); });
 
   const int32_t* written = step.written_blocks.data();
   for (size_t group = 0; group < groups.size(); ++group) {

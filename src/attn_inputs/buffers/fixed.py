@@ -10,6 +10,7 @@ from attn_inputs.buffers.memory import Transport, check_memory, usable_device
 from attn_inputs.buffers.shapes import (
     BufferShape,
     RingShape,
+    aligned,
     buffer_shapes,
     check_table_sizes,
     flat_bytes,
@@ -122,10 +123,15 @@ class StepBuffers(_FixedBuffers):
             rows=rows,
         )
         widths = [group.blocks_for(config.max_seq_len) for group in config.groups]
-        request_bytes = [4 * config.max_requests * width for width in widths]
+        request_bytes = [4 * config.max_requests * (width + 1) for width in widths]
         store_bytes = sum(request_bytes) + groups * config.max_requests * _core._REQUEST_BYTES
-        super().__init__(config, shapes, ring, sum(request_bytes), store_bytes)
+        constants = len(TENSOR_FIELDS) * aligned(8 * (rows + 1))
+        super().__init__(
+            config, shapes, ring, sum(request_bytes) + constants, store_bytes + constants
+        )
 
+        on_host = self._transport.host_zeros(constants).view(len(TENSOR_FIELDS), -1)
+        on_device = self._transport.device_zeros(constants).view(len(TENSOR_FIELDS), -1)
         self.core = _core._StepBuffers(
             self._transport.ring,
             self._layout,
@@ -138,8 +144,10 @@ class StepBuffers(_FixedBuffers):
             ],
             request_tables=[self._transport.device_zeros(size) for size in request_bytes],
             shown=self._transport.device_zeros(4 * max(groups, 1) * rows),
+            one_token=(on_host, on_device),
             ids_per_slot=ids,
         )
+        on_device.copy_(on_host)
 
 
 class StaticBuffers(_FixedBuffers):

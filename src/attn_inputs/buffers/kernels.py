@@ -73,16 +73,21 @@ def _copy(
 @jit()
 def _gather(job: tl.tensor, row: tl.tensor, staging: tl.tensor, TILE: tl.constexpr) -> None:
     first_row, end_row, rows = tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
-    entry = _pointer(job, tl.int32) + (row - first_row) * 4
+    entries = _pointer(job, tl.int32)
     requests, table = _pointer(job + 4, tl.int32), _pointer(job + 5, tl.int32)
     kernel_table, shown = _pointer(job + 6, tl.int32), _pointer(job + 7, tl.int32) + row
     width, split = tl.load(job + 8), tl.load(job + 9).to(tl.int32)
     if (row >= first_row) & (row < end_row):
-        request = tl.load(entry, mask=row < rows, other=-1)
-        synced = tl.load(entry + 1, mask=row < rows, other=0)
-        count = tl.load(entry + 2, mask=row < rows, other=0)
-        unsynced = staging.to(tl.pointer_type(tl.int32)) + tl.load(entry + 3, mask=row < rows)
-        kept = requests + request * width
+        words = staging.to(tl.pointer_type(tl.int32))
+        entry = tl.load(entries + (row - first_row), mask=row < rows, other=0)
+        changed, change = entry < 0, words - entry
+        request = tl.load(change, mask=changed, other=entry)
+        kept = requests + request * (width + 1)
+        kept_count = tl.load(kept + width, mask=(row < rows) & (entry >= 0), other=0)
+        synced = tl.load(change + 1, mask=changed, other=0) + kept_count
+        count = tl.load(change + 2, mask=changed, other=0) + kept_count
+        unsynced = words + tl.load(change + 3, mask=changed, other=0)
+        tl.store(kept + width, count, mask=changed & (request >= 0))
         end = tl.maximum(count, tl.load(shown))
 
         start = 0
@@ -140,7 +145,7 @@ def upload(
     tile = STAGE_ROUND_BYTES // 8 // _STAGE_PROGRAMS
     stage: Any = _stage
     run_jobs: Any = _run_jobs
-    stage[(_STAGE_PROGRAMS,)](slot, staging, _STAGE_PROGRAMS, tile, 8)
+    stage[(_STAGE_PROGRAMS,)](slot, staging, _STAGE_PROGRAMS, tile, 16)
     programs = shape.max_copies * shape.lanes + shape.max_gathers * shape.rows
     run_jobs[(programs,)](
         staging, acknowledged, shape.max_copies, shape.lanes, shape.rows, COPY_TILE

@@ -10,7 +10,7 @@ from attn_inputs.fields import TENSOR_FIELDS, Shape, TensorField
 
 ALIGNMENT = 128
 COPY_TILE = 1024  # items that one program copies at a time
-STAGE_ROUND_BYTES = 32 * 1024  # staged whatever the step's size, so no slot is smaller
+STAGE_ROUND_BYTES = 16 * 1024  # staged whatever the step's size, so no slot is smaller
 # Block ids in one upload. More go ahead in uploads of their own.
 IDS_PER_SLOT = 1 << 18
 _MAX_TABLE_CELLS = 2**31 - COPY_TILE
@@ -37,7 +37,7 @@ class RingShape:
     @property
     def slot_bytes(self) -> int:
         jobs = self.max_copies * _core._COPY_BYTES + self.max_gathers * _core._GATHER_BYTES
-        gaps = (self.max_copies + 2) * _core._SLOT_ALIGNMENT
+        gaps = (self.max_copies + 3) * _core._SLOT_ALIGNMENT
         return aligned(max(_core._HEADER_BYTES + jobs + gaps + self.data_bytes, STAGE_ROUND_BYTES))
 
 

@@ -1,0 +1,275 @@
+// The checks that make a step safe to fill.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "step.h"
+
+namespace attn_inputs {
+
+// Finds repeats among small integers, at a cost that follows their count and not their range.
+class RepeatFinder {
+ public:
+  explicit RepeatFinder(int64_t range) : range_(range) { clear(); }
+
+  // The position of the first value that an earlier one equals, or `count`.
+  size_t find(const int32_t* values, size_t count) {
+    if (++round_ == 0) clear();
+    uint32_t* const last_seen = last_seen_.get();
+    const uint32_t round = round_;
+    for (size_t i = 0; i < count; ++i) {
+      if (last_seen[values[i]] == round) return i;
+      last_seen[values[i]] = round;
+    }
+    return count;
+  }
+
+ private:
+  void clear() {
+    auto* const zeros = static_cast<uint32_t*>(std::calloc(range_, 4));  // mapped only on use
+    if (zeros == nullptr) throw std::bad_alloc();
+    last_seen_.reset(zeros);
+    round_ = 1;
+  }
+
+  int64_t range_;
+  uint32_t round_ = 0;
+  std::unique_ptr<uint32_t, void (*)(void*)> last_seen_{nullptr, &std::free};
+};
+
+ATTN_INPUTS_VECTORIZED inline Totals totals_of(const int32_t* input, const int32_t* prefix,
+                                               size_t rows) noexcept {
+  Totals totals;
+  uint32_t max_kv = 0;  // unsigned: two valid lengths may sum past int32
+  for (size_t row = 0; row < rows; ++row) {
+    const uint32_t kv = static_cast<uint32_t>(input[row]) + static_cast<uint32_t>(prefix[row]);
+    totals.tokens += input[row];
+    totals.kv_tokens += kv;
+    max_kv = std::max(max_kv, kv);
+  }
+  totals.rows = static_cast<int64_t>(rows);
+  totals.max_kv = static_cast<int32_t>(std::min<int64_t>(max_kv, kMaxInt32));
+  return totals;
+}
+
+// Throws `std::invalid_argument` for a step that breaks a rule, and changes no blocks.
+class StepChecker {
+ public:
+  StepChecker(Limits limits, BlockStore& store)
+      : limits_(limits), store_(store), repeats_(largest_index(store)) {}
+
+  void check(Step& step) {
+    check_lengths(step);
+    if (step.stateful) check_requests(step);
+    const size_t groups = store_.groups().size();
+    step.changes.clear();
+    step.unsynced_ids = 0;
+    size_t written = 0;
+    for (size_t group = 0; group < groups; ++group) {
+      // A row's tokens cover whole blocks but for the two at its ends.
+      const size_t most = step.totals.tokens / store_.groups()[group].block_size;
+      step.written_blocks.resize(
+          std::max(step.written_blocks.size(), written + most + 2 * step.totals.rows));
+      int32_t* const first = step.written_blocks.data() + written;
+      const size_t count =
+          (step.stateful ? check_stored(step, group, first) : check_given(step, group, first)) - first;
+      const size_t repeat = repeats_.find(first, count);
+      if (repeat < count) refuse_shared_block(step, group, first, repeat);
+      written += count;
+    }
+  }
+
+ private:
+  static int64_t largest_index(const BlockStore& store) {
+    int32_t largest = store.max_requests();
+    for (const CacheGroup& group : store.groups()) largest = std::max(largest, group.num_blocks);
+    return largest;
+  }
+
+  Range check_each(const char* name, const Ints& lengths) const {
+    return check_range(lengths.data(), lengths.size(), 0, limits_.max_seq_len, [&](size_t row) {
+      refuse("row ", row, ": ", name, " is ", lengths[row], ", outside 0 to max_seq_len=",
+             limits_.max_seq_len);
+    });
+  }
+
+  void check_lengths(Step& step) const {
+    const Ints &input = step.input_lengths, &prefix = step.prefix_lengths;
+    if (prefix.size() != input.size()) {
+      refuse("input_lengths has ", input.size(), " rows, but prefix_lengths has ", prefix.size());
+    }
+    if (input.size() > static_cast<size_t>(limits_.max_batch_size)) {
+      refuse("the step has ", input.size(), " rows, above max_batch_size=", limits_.max_batch_size);
+    }
+    const Range inputs = check_each("input_lengths", input);
+    check_each("prefix_lengths", prefix);
+    Totals& totals = step.totals = totals_of(input.data(), prefix.data(), input.size());
+    totals.max_input = static_cast<int32_t>(std::max<int64_t>(inputs.highest, 0));
+    step.one_token_each = inputs.lowest == 1 && inputs.highest == 1;
+
+    // The last term bounds `padding_offset`.
+    if (totals.max_kv > limits_.max_seq_len || totals.tokens > limits_.max_tokens ||
+        totals.kv_tokens > kMaxInt32 || (totals.rows - 1) * totals.max_input > kMaxInt32) {
+      check_sums_by_row(step);
+    }
+  }
+
+  void check_sums_by_row(const Step& step) const {
+    int64_t tokens = 0, kv_tokens = 0;
+    for (int64_t row = 0; row < step.totals.rows; ++row) {
+      const int64_t input = step.input_lengths[row], prefix = step.prefix_lengths[row];
+      if (prefix + input > limits_.max_seq_len) {
+        refuse("row ", row, ": ", prefix, " cached and ", input, " new tokens make ",
+               prefix + input, ", above max_seq_len=", limits_.max_seq_len);
+      }
+      const int64_t offset = row * step.totals.max_input - tokens;
+      if (input > 0 && offset > kMaxInt32) {
+        refuse("row ", row, ": padding_offset is ", offset, ", above int32's ", kMaxInt32);
+      }
+      if ((tokens += input) > limits_.max_tokens) {
+        refuse("row ", row, ": the step's ", step.totals.tokens, " tokens pass max_tokens=",
+               limits_.max_tokens, " here");
+      }
+      if ((kv_tokens += prefix + input) > kMaxInt32) {
+        refuse("row ", row, ": kv_lengths sum to ", kv_tokens, ", above int32's ", kMaxInt32);
+      }
+    }
+  }
+
+  void check_requests(const Step& step) {
+    const Ints& requests = step.request_indices;
+    if (requests.size() != step.input_lengths.size()) {
+      refuse("the step has ", step.totals.rows, " rows, but request_indices has ", requests.size());
+    }
+    const int32_t limit = store_.max_requests();
+    check_range(requests.data(), requests.size(), 0, limit - 1, [&](size_t row) {
+      refuse("row ", row, ": request index ", requests[row], " is outside 0 to ", limit - 1,
+             " (max_requests=", limit, ")");
+    });
+    const size_t row = repeats_.find(requests.data(), requests.size());
+    if (row < requests.size()) {
+      const auto earlier = std::find(requests.begin(), requests.end(), requests[row]);
+      refuse("rows ", earlier - requests.begin(), " and ", row, " repeat request index ",
+             requests[row], "; a request may appear once in a step");
+    }
+  }
+
+  // These two check one group's rows, list the blocks written at `written`, and return their end.
+  int32_t* check_stored(Step& step, size_t group, int32_t* __restrict written) {
+    const WritePosition* const positions = store_.positions(group);
+    const int32_t* const request_of = step.request_indices.data();
+    const int32_t *input = step.input_lengths.data(), *prefix = step.prefix_lengths.data();
+    for (int64_t row = 0, rows = step.totals.rows; row < rows; ++row) {
+      const WritePosition& known = positions[request_of[row]];
+      if (prefix[row] >= known.from && input[row] > 0 && prefix[row] + input[row] <= known.to) {
+        *written++ = known.block;
+      } else {
+        written = check_request_row(step, group, row, written);
+      }
+    }
+    return written;
+  }
+
+  int32_t* check_given(Step& step, size_t group, int32_t* written) {
+    for (int64_t row = 0; row < step.totals.rows; ++row) {
+      RealRun real;
+      const RowBlocks blocks = given_blocks(step, group, row, real);
+      written = list_written(step, group, row, blocks, real, written);
+      add_change(step, group, row, blocks, 0, {});
+    }
+    return written;
+  }
+
+  [[gnu::noinline]] int32_t* check_request_row(Step& step, size_t group_index, int64_t row,
+                                               int32_t* written) {
+    const CacheGroup& group = store_.groups()[group_index];
+    const int32_t index = step.request_indices[row];
+    RequestBlocks& request = store_.requests(group_index)[index];
+    const RowBlocks blocks{request.ids.data(), static_cast<int32_t>(request.ids.size())};
+    written = list_written(step, group_index, row, blocks, request.real, written);
+
+    WritePosition position;
+    if (step.input_lengths[row] > 0) {
+      const int32_t last = step.prefix_lengths[row] + step.input_lengths[row] - 1;
+      const int64_t block_end = (group.block_of(last) + int64_t{1}) * group.block_size;
+      position = {last, static_cast<int32_t>(std::min(block_end, kMaxInt32)), written[-1]};
+    }
+    if (request.changed) {
+      add_change(step, group_index, row, blocks, request.synced, position);
+    } else {
+      store_.positions(group_index)[index] = position;
+    }
+    return written;
+  }
+
+  static void add_change(Step& step, size_t group, int64_t row, RowBlocks blocks, int32_t synced,
+                         WritePosition position) {
+    step.changes.push_back(
+        {static_cast<int32_t>(group), static_cast<int32_t>(row), blocks, synced, position});
+    step.unsynced_ids += blocks.count - synced;
+  }
+
+  // Checks that a row has every block it can see, and adds those that it writes at `out`.
+  int32_t* list_written(const Step& step, size_t group_index, int64_t row, RowBlocks blocks,
+                        RealRun& real, int32_t* out) const {
+    if (step.input_lengths[row] == 0) return out;
+    const CacheGroup& group = store_.groups()[group_index];
+    const int32_t start = step.prefix_lengths[row];
+    const int32_t oldest = group.block_of(std::max(start - group.window + 1, 0));
+    const int32_t last = group.block_of(start + step.input_lengths[row] - 1);
+    const int32_t missing = real.find_missing(blocks.ids, blocks.count, oldest, last);
+    if (missing >= 0) refuse_missing_block(step, group_index, row, missing, blocks.count);
+    for (int32_t i = group.block_of(start); i <= last; ++i) *out++ = blocks.ids[i];
+    return out;
+  }
+
+  RowBlocks given_blocks(Step& step, size_t group_index, int64_t row, RealRun& real) const {
+    const CacheGroup& group = store_.groups()[group_index];
+    const size_t index = group_index * step.totals.rows + row;
+    const size_t begin = index == 0 ? 0 : step.given_ends[index - 1];
+    int32_t* const ids = step.given_ids.data() + begin;
+    const size_t count = step.given_ends[index] - begin;
+    const auto owner = [&] { return text("row ", row, ", group ", group_index); };
+    if (count > static_cast<size_t>(group.width)) {
+      refuse(owner(), ": ", count, " blocks, but max_seq_len needs at most ", group.width);
+    }
+    if (group.normalize(ids, count, owner)) real.end = static_cast<int32_t>(count);
+    return {ids, static_cast<int32_t>(count)};
+  }
+
+  [[noreturn, gnu::cold]] void refuse_missing_block(const Step& step, size_t group, int64_t row,
+                                                    int32_t missing, int32_t count) const {
+    const int64_t size = store_.groups()[group].block_size;
+    const int32_t kv = step.prefix_lengths[row] + step.input_lengths[row];
+    refuse("row ", row, step.stateful ? text(" (request ", step.request_indices[row], ")") : "",
+           ", group ", group, ": no block at index ", missing, " for tokens ", missing * size,
+           " to ", (missing + 1) * size - 1, "; its ", kv, " tokens span ", (kv + size - 1) / size,
+           " blocks, ",
+           missing < count ? "and 0 and -1 mean no block" : text("but it has ", count));
+  }
+
+  [[noreturn, gnu::cold]] void refuse_shared_block(const Step& step, size_t group_index,
+                                                   const int32_t* written, size_t repeat) const {
+    const CacheGroup& group = store_.groups()[group_index];
+    std::vector<int64_t> writers;  // beside `written`
+    for (int64_t row = 0; row < step.totals.rows; ++row) {
+      const int32_t start = step.prefix_lengths[row], end = start + step.input_lengths[row];
+      if (start == end) continue;
+      writers.insert(writers.end(), group.block_of(end - 1) - group.block_of(start) + 1, row);
+    }
+    const int32_t id = written[repeat];
+    const int64_t earlier = writers[std::find(written, written + repeat, id) - written];
+    if (earlier == writers[repeat]) {
+      refuse("row ", earlier, " writes block ", id, " of group ", group_index, " twice");
+    }
+    refuse("rows ", earlier, " and ", writers[repeat], " both write block ", id, " of group ",
+           group_index);
+  }
+
+  Limits limits_;
+  BlockStore& store_;
+  RepeatFinder repeats_;
+};
+
+}  // namespace attn_inputs
