@@ -1,0 +1,150 @@
+"""Keys and values in the form that other libraries' kernels need.
+
+Those kernels want aligned vectors of certain sizes, and some multiply masked values by zero, which
+lets a NaN through. Where the caller's tensors won't do, what each row can see is copied out first.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends.protocol import AttentionSpec, UnsupportedError
+from attn_inputs.backends.triton.gather import gather
+from attn_inputs.backends.triton.kernel import paged_view
+from attn_inputs.ops.launch import Kernel
+
+_KEYS_PER_COPY = 32
+_PROGRAMS = 4096  # enough to fill a device
+
+
+def check_flash_tensors(backend: str, spec: AttentionSpec) -> None:
+    if spec.dtype not in (torch.float16, torch.bfloat16):
+        raise UnsupportedError(f"the {backend} backend takes 16-bit floats, not {spec.dtype}")
+    if spec.device.type != "cuda":
+        raise UnsupportedError(f"the {backend} backend needs a CUDA device, not {spec.device}")
+
+
+def has_one_query_a_row(inputs: PyAttentionInputs) -> bool:
+    """Whether token i belongs to row i, counting a graph's padding as rows."""
+    sizes_agree = inputs.max_seqlen == 1 and inputs.total_tokens == inputs.batch_size
+    return sizes_agree and not inputs.is_prefill
+
+
+def has_aligned_vectors(tensor: Tensor) -> bool:
+    """Whether each head of a 16-bit tensor is contiguous and starts on a 16-byte boundary."""
+    *outer, inner = tensor.stride()
+    return inner == 1 and not tensor.data_ptr() % 16 and not math.gcd(*outer) % 8
+
+
+def with_aligned_vectors(tensor: Tensor) -> Tensor:
+    if has_aligned_vectors(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def host_lengths(inputs: PyAttentionInputs, key_limit: int) -> tuple[NDArray[np.int32], ...]:
+    """`cu_seqlens` and `kv_lengths`, for a plan that other code will index memory with."""
+    cu_seqlens, kv_lengths = inputs.cu_seqlens.numpy(), inputs.kv_lengths.numpy()
+    if inputs.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "this backend plans on the host, so a graph can't capture it with hand-filled inputs; "
+            "capture with a StaticInputs view"
+        )
+    queries = cu_seqlens[1:] - cu_seqlens[:-1]
+    if cu_seqlens[0] or cu_seqlens[-1] > inputs.total_tokens or (queries < 0).any():
+        raise ValueError(f"cu_seqlens must rise from 0 to at most total_tokens, not {cu_seqlens}")
+    if len(queries) != len(kv_lengths) or ((kv_lengths < queries) | (kv_lengths > key_limit)).any():
+        raise ValueError(
+            f"kv_lengths must be between each row's query tokens, {queries}, and the {key_limit} "
+            f"keys that it has room for, not {kv_lengths}"
+        )
+    return np.ascontiguousarray(cu_seqlens), np.ascontiguousarray(kv_lengths)
+
+
+def room_for_keys(k: Tensor, inputs: PyAttentionInputs) -> int:
+    """The most keys that one row can have."""
+    if k.ndim == 3:
+        return k.shape[0]
+    return inputs.kv_cache_kernel_block_id_device.shape[1] * k.shape[1]
+
+
+def visible_lengths(
+    cu_seqlens: NDArray[np.int32], kv_lengths: NDArray[np.int32], window: int | None
+) -> NDArray[np.int32]:
+    """How many keys, counted back from each row's last, at least one of its queries sees."""
+    queries = np.diff(cu_seqlens).astype(np.int64)
+    reach = kv_lengths if window is None else np.minimum(kv_lengths, queries + window - 1)
+    return np.where(queries > 0, reach, 0).astype(np.int32)
+
+
+class Packed(NamedTuple):
+    k: Tensor  # keys × kv_heads × width; both have the same strides
+    v: Tensor
+    cu_kv_seqlens_device: Tensor
+
+
+class Packer:
+    """Packs the visible keys, which leaves attention unchanged since masks count from the end."""
+
+    def __init__(self, spec: AttentionSpec, k_width: int, v_width: int) -> None:
+        self._spec, self._widths = spec, [k_width, v_width]
+        self._gather = Kernel(
+            gather,
+            spec.device,
+            HEADS=spec.num_kv_heads,
+            K_DIM=spec.head_dim,
+            V_DIM=spec.v_head_dim,
+            K_WIDTH=k_width,
+            V_WIDTH=v_width,
+            KEYS=_KEYS_PER_COPY,
+            PAGE=spec.page_size or 0,
+        )
+
+    def __call__(self, k: Tensor, v: Tensor, inputs: PyAttentionInputs) -> Packed:
+        heads, limit = self._spec.num_kv_heads, room_for_keys(k, inputs)
+        held = k.shape[0] * (self._spec.page_size or 1)
+        spans, capacity = inputs.planned((self, limit, held), lambda x: self._plan(x, limit, held))
+        rows = spans.shape[1] - 1
+        packed = k.new_empty((capacity, heads, sum(self._widths)))
+        # Rows may be very unequal, so even a large batch gives each several lanes.
+        lanes = min(max(_PROGRAMS // (rows * heads), 8), inputs.max_kv_seqlen // _KEYS_PER_COPY + 1)
+        table, strides = paged_view(k, v, inputs)
+        tensors = (k, v, table, spans, packed)
+        self._gather(rows * heads * lanes, tensors, strides, k.shape[0] - 1, lanes)
+        keys, values = packed.split_with_sizes(self._widths, 2)
+        return Packed(keys, values, spans[0])
+
+    def _plan(self, inputs: PyAttentionInputs, limit: int, held: int) -> tuple[Tensor, int]:
+        cu_seqlens, kv_lengths = host_lengths(inputs, limit)
+        visible = visible_lengths(cu_seqlens, kv_lengths, self._spec.window)
+        needed = int(visible.sum())
+        capacity = self._graph_capacity(inputs, held) if inputs.is_cuda_graph else max(needed, 1)
+        if needed > capacity:
+            raise UnsupportedError(
+                f"this backend copies the keys in view, and under a graph has room for {capacity}; "
+                f"these rows share blocks and see {needed}"
+            )
+        device = self._spec.device
+        spans = torch.zeros(
+            2, len(visible) + 1, dtype=torch.int32, pin_memory=device.type == "cuda"
+        )
+        targets, sources = spans.numpy()
+        targets[1:] = visible.cumsum()
+        sources[:-1] = (kv_lengths if self._spec.page_size else kv_lengths.cumsum()) - visible
+        return spans.to(device, non_blocking=True), capacity
+
+    def _graph_capacity(self, inputs: PyAttentionInputs, held: int) -> int:
+        rows, window = inputs.batch_size, self._spec.window or inputs.max_kv_seqlen
+        return min(held, rows * inputs.max_kv_seqlen, inputs.total_tokens + rows * (window - 1))
+
+
+@cache
+def shared_packer(spec: AttentionSpec, k_width: int, v_width: int) -> Packer:
+    """Layers with equal specs get the same object, and so share each step's plan."""
+    return Packer(spec, k_width, v_width)
