@@ -4,7 +4,13 @@ from typing import Annotated
 
 import typer
 
+from attn_inputs.cli.demo import demo
+from attn_inputs.cli.lint import lint, rule
+from attn_inputs.cli.migrate import migrate
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (migrate, lint, rule, demo):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

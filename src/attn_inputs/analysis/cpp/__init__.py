@@ -1,0 +1,1 @@
+"""Names, types and pybind11 bindings in C++ and CUDA."""

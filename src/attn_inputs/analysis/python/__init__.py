@@ -1,0 +1,1 @@
+"""Names, types and the flow of values in Python."""

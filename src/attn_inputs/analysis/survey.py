@@ -1,0 +1,79 @@
+"""Finds every occurrence of the targets' field names in a tree, and settles what each means."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from attn_inputs.analysis.assumptions import Assumptions
+from attn_inputs.analysis.cpp.references import CppReferences
+from attn_inputs.analysis.errors import RefusedFileError
+from attn_inputs.analysis.ownership import Ownership
+from attn_inputs.analysis.prose import Prose
+from attn_inputs.analysis.python.references import PythonReferences
+from attn_inputs.analysis.reference import Form, Meaning, Reference
+from attn_inputs.analysis.source import Node, Source
+from attn_inputs.analysis.syntax import TEXT, string_value
+from attn_inputs.analysis.targets import OTHER, Standing, Targets, undecided
+
+# Wraps the loop over files, to show progress.
+Progress = Callable[[Sequence[Source]], Iterable[Source]]
+
+
+class Survey:
+    def __init__(self, targets: Targets, progress: Progress = iter) -> None:
+        self.targets, self.program = targets, targets.program
+        self.ownership = Ownership(targets)
+        self._python, self._cpp = PythonReferences(self.ownership), CppReferences(self.ownership)
+        corpus = self.program.corpus
+        names = sorted({name for t in targets.all for name in (*t.renames, *t.others)})
+        found: list[Reference] = []
+        for source in progress(corpus.holding_any(names)):
+            try:
+                found += sorted(self._read(source, names), key=lambda r: r.offset)
+            except RefusedFileError as error:
+                corpus.refuse(error)
+        self.references = [r for r in found if r.source.path not in corpus.refused]
+        assumptions = Assumptions(targets, self.references)
+        for reference in self.references:
+            if reference.standing is Standing.UNKNOWN:
+                reference.verdict = assumptions.settle(reference)
+        self.prose = Prose(targets, self.references)
+        for reference in self.references:
+            if reference.form is not Form.CODE:
+                reference.verdict = self.prose.settle(reference)
+
+    def meaning_of_string(self, string: Node, name: str) -> Meaning | None:
+        language = self._python if string.source.language == "python" else self._cpp
+        return language.of_string(string, name)
+
+    def _read(self, source: Source, names: list[str]) -> Iterator[Reference]:
+        for name in names:
+            for offset in source.offsets(name):
+                node = source.node_at(offset)
+                if node.kind == "escape_sequence":
+                    continue
+                meaning = self._meaning(node, name, offset)
+                if meaning:
+                    yield Reference(name, offset, node, Form.CODE, *meaning)
+                else:
+                    yield Reference(
+                        name, offset, node, Form.STRING if node.text == name else Form.PROSE
+                    )
+
+    def _meaning(self, node: Node, name: str, offset: int) -> Meaning | None:
+        if node.kind in TEXT:
+            is_alone = (
+                node.end - node.start == len(name.encode()) and string_value(node.parent) == name
+            )
+            return self.meaning_of_string(node.parent, name) if is_alone else None
+        if node.kind.endswith("identifier") and not node.children:
+            language = self._python if node.source.language == "python" else self._cpp
+            return language.of_name(node) if node.text == name else Meaning(OTHER)
+        return self._unparsed(node, name, offset)
+
+    def _unparsed(self, node: Node, name: str, offset: int) -> Meaning:
+        source = node.source
+        before = source.data[source.line_starts[source.line_number(offset) - 1] : offset][-200:]
+        if before.lstrip().startswith(b"#"):
+            return Meaning(OTHER)
+        if before.endswith((b"GUARDED_BY(", b"LOCKS_REQUIRED(", b"LOCKS_EXCLUDED(")):
+            return Meaning(self.ownership.judge(self.program.cpp.class_around(node), name))
+        return Meaning(undecided("the code here could not be parsed"))

@@ -1,0 +1,163 @@
+"""The classes whose fields are being followed, and whether a type is one of them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+from attn_inputs.analysis import library
+from attn_inputs.analysis.corpus import CLASS_HEAD
+from attn_inputs.analysis.cpp.lookup import enclosing_names
+from attn_inputs.analysis.model import Kind, Type, Types, union
+from attn_inputs.analysis.program import Program
+from attn_inputs.analysis.python.imports import module_path
+from attn_inputs.analysis.source import Node, Source
+from attn_inputs.analysis.syntax import CLASSES, last_name, named_by
+from attn_inputs.fields import FIELD_NAMES, OLD_NAMES, TYPE_NAME
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """`type` may be qualified, as in `pkg.module.Type` or `ns::Type`."""
+
+    type: str
+    renames: Mapping[str, str]
+    # Names that are followed though they are not renamed.
+    others: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return self.path[-1]
+
+    @property
+    def path(self) -> list[str]:
+        return re.split(r"\.|::", self.type)
+
+    def follows(self, name: str) -> bool:
+        return name in self.renames or name in self.others
+
+
+class Standing(Enum):
+    FIELD = auto()
+    # Taken for the field from how the object is used and named, not from its type.
+    ASSUMED = auto()
+    # Nothing is known of the object yet.
+    UNKNOWN = auto()
+    UNDECIDED = auto()
+    # A member of a class whose definition is not in the tree.
+    FOREIGN = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    standing: Standing
+    target: Target | None = None
+    reason: str = ""
+    # The other classes that the name belongs to.
+    rivals: Types = ()
+
+
+OTHER = Verdict(Standing.OTHER)
+
+
+def undecided(reason: str) -> Verdict:
+    return Verdict(Standing.UNDECIDED, reason=reason)
+
+
+class Targets:
+    def __init__(self, program: Program, targets: Sequence[Target]) -> None:
+        self.program, self.all = program, targets
+        self.definitions = {target: self._find_definitions(target) for target in targets}
+        self._members = {target: self._find_members(target) for target in targets}
+
+    def members(self, target: Target) -> frozenset[str]:
+        """Every member that the target is known to have, under its old and its new name."""
+        return self._members[target]
+
+    def is_described(self, target: Target) -> bool:
+        """Whether `members` is complete."""
+        return bool(self.definitions[target]) or target.name == TYPE_NAME
+
+    def owning(self, type_: Type, name: str) -> Target | None:
+        """The target whose field `name` is on a `type_`."""
+        program = self.program
+        if type_.kind not in (Kind.INSTANCE, Kind.CLASS, Kind.EXTERNAL):
+            return None
+        wanted = [target for target in self.all if target.follows(name)]
+        for owner in program.lineage(type_):
+            if target := next((t for t in wanted if _is(owner, t)), None):
+                return target
+            # In C++ a member hides its base's; in Python they are the same attribute.
+            if (
+                owner.node
+                and owner.node.source.language == "cpp"
+                and name in program.members(owner)
+            ):
+                return self._inheriting(owner, name, wanted)
+        found = program.find_member(type_, name)
+        return self._inheriting(found[0], name, wanted) if found else None
+
+    def among(self, types: Types) -> Target | None:
+        """The target that one of `types` is, or derives from."""
+        lineage = union(map(self.program.lineage, types))
+        classes = [t for t in lineage if t.kind in (Kind.INSTANCE, Kind.CLASS, Kind.EXTERNAL)]
+        return next((target for target in self.all for t in classes if _is(t, target)), None)
+
+    def derives_from(self, type_: Type) -> bool:
+        """Whether a variable declared as `type_` may hold a target."""
+        definitions = (d for found in self.definitions.values() for d in found)
+        return any(base.node is type_.node for d in definitions for base in self.program.lineage(d))
+
+    def _inheriting(self, owner: Type, name: str, wanted: list[Target]) -> Target | None:
+        """A field that the target inherits can only be renamed in the base."""
+        for target in wanted:
+            found = (self.program.find_member(d, name) for d in self.definitions[target])
+            if any(member and member[0].node is owner.node for member in found):
+                return target
+        return None
+
+    def _find_definitions(self, target: Target) -> Types:
+        corpus = self.program.corpus
+        found = (
+            type_
+            for language in ("python", "cpp")
+            for source in corpus.matching(target.name, CLASS_HEAD, language, corpus.tree.root)
+            for type_ in self.program.once((source, target), [], partial(_defined, target, source))
+        )
+        return tuple(type_ for type_ in found if _is(type_, target))
+
+    def _find_members(self, target: Target) -> frozenset[str]:
+        lineage = (t for d in self.definitions[target] for t in self.program.lineage(d))
+        names = {name for type_ in lineage for name in self.program.members(type_)}
+        if target.name == TYPE_NAME and not self.definitions[target]:
+            names = {*FIELD_NAMES, *OLD_NAMES, *library.METHODS, *library.PROPERTIES}
+        return frozenset({*names, *target.renames, *target.renames.values()})
+
+
+def _qualifiers(definition: Node) -> list[str]:
+    if definition.source.language == "cpp":
+        return enclosing_names(definition)
+    outer = [last_name(n.child("name")) for n in definition.ancestors() if n.kind in CLASSES]
+    return [*module_path(definition.source.path), *reversed(outer)]
+
+
+def _is(type_: Type, target: Target) -> bool:
+    if type_.name != target.name or type_.node is None or len(target.path) == 1:
+        return type_.name == target.name
+    around = iter(_qualifiers(type_.node))
+    return all(part in around for part in target.path[:-1])
+
+
+def _defined(target: Target, source: Source) -> list[Type]:
+    """The classes of the target's name in one file, `typedef struct {…} Name` included."""
+    holders = (
+        name.parent.child("type")
+        if name.parent.kind == "type_definition"
+        else named_by(name).parent
+        for name in source.words(target.name)
+        if name.role in ("name", "declarator")
+    )
+    classes = (node for node in holders if node and node.kind in CLASSES and node.child("body"))
+    return [Type(target.name, node=node) for node in dict.fromkeys(classes)]

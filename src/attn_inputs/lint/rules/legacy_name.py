@@ -1,0 +1,30 @@
+"""A field goes by its old name.
+
+The old names are aliases that warn at run time, and C++ has none of them. `attn-inputs migrate`
+renames them all. Reads through `legacy_view` are not reported.
+
+Instead of:
+
+    def rows(inputs: PyAttentionInputs):
+        return inputs.input_lengths_d
+
+Write:
+
+    def rows(inputs: PyAttentionInputs):
+        return inputs.input_lengths_device
+"""
+
+from collections.abc import Iterator
+
+from attn_inputs.fields import ALIASES
+from attn_inputs.lint.codebase import Codebase
+from attn_inputs.lint.finding import Problem
+
+
+def check(codebase: Codebase) -> Iterator[Problem]:
+    for reference in codebase.references:
+        new = ALIASES.get(reference.name)
+        if new and reference.target is codebase.container:
+            defines_alias = reference.defines and new in codebase.program.members(reference.defines)
+            if not defines_alias:
+                yield Problem.at(reference, f"`{reference.name}` is the old name of `{new}`")

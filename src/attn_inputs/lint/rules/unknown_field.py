@@ -1,0 +1,96 @@
+"""The container has no such member.
+
+Strings count when they reach `getattr`, `hasattr` or `setattr`: with a default, a wrong name takes
+the fallback for ever and nothing fails. Where the tree defines `PyAttentionInputs`, that definition
+gives the members.
+
+Instead of:
+
+    def bounds(inputs: PyAttentionInputs):
+        return getattr(inputs, "cu_seqlen_device", None)
+
+Write:
+
+    def bounds(inputs: PyAttentionInputs):
+        return inputs.cu_seqlens_device
+"""
+
+import difflib
+from collections.abc import Iterator
+
+from attn_inputs.analysis.cpp.expressions import owners
+from attn_inputs.analysis.model import Kind, Types
+from attn_inputs.analysis.python.flow import Place, destinations
+from attn_inputs.analysis.source import Node, Source
+from attn_inputs.analysis.syntax import (
+    ACCESSES,
+    as_call,
+    call_taking,
+    name_node,
+    owner_of,
+    string_value,
+)
+from attn_inputs.fields import ALIASES, TYPE_NAME
+from attn_inputs.lint.codebase import Codebase
+from attn_inputs.lint.finding import Problem
+
+_BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
+
+
+def check(codebase: Codebase) -> Iterator[Problem]:
+    members = codebase.schema.members
+    for source in codebase.sources:
+        for place, name, types in _suspects(codebase, source):
+            if _lacks(codebase, types, name):
+                near = difflib.get_close_matches(name, sorted(members - ALIASES.keys()), 1)
+                hint = f"; did you mean `{near[0]}`?" if near else ""
+                yield Problem.at(place, f"{TYPE_NAME} has no field `{name}`{hint}")
+
+
+def _suspects(codebase: Codebase, source: Source) -> Iterator[tuple[Node, str, Types]]:
+    """The unfamiliar names that are looked up on something, with that thing's types."""
+    program = codebase.program
+    for node in codebase.nodes(source):
+        if node.kind in ACCESSES and (name := name_node(node)) and _is_strange(codebase, name.text):
+            is_cpp = source.language == "cpp"
+            yield (
+                name,
+                name.text,
+                owners(program, node) if is_cpp else program.types(owner_of(node)),
+            )
+        elif (call := as_call(node)) and call.name == TYPE_NAME:
+            keywords = (
+                k
+                for key, v in call.keywords.items()
+                if _is_strange(codebase, key)
+                for k in v.parent.having("name")
+            )
+            yield from ((keyword, keyword.text, program.types(node)) for keyword in keywords)
+        elif node.kind == "string" and (text := string_value(node)) and text.isidentifier():
+            if _is_strange(codebase, text):
+                yield from (
+                    (node, text, program.types(owner)) for owner in _looked_up_on(codebase, node)
+                )
+
+
+def _looked_up_on(codebase: Codebase, string: Node) -> Iterator[Node]:
+    if not any(map(string.source.offsets, _BY_NAME)):
+        return
+    for node, nesting in destinations(codebase.program, Place(string)):
+        call = call_taking(node)
+        if call and not nesting and call.name in _BY_NAME and node in call.positional[1:2]:
+            yield call.positional[0]
+
+
+def _is_strange(codebase: Codebase, name: str) -> bool:
+    return not (name in codebase.schema.members or name in ALIASES or name.startswith("_"))
+
+
+def _lacks(codebase: Codebase, types: Types, name: str) -> bool:
+    program = codebase.program
+    return bool(types) and all(
+        type_.kind is Kind.INSTANCE
+        and codebase.targets.among((type_,)) is codebase.container
+        and program.find_member(type_, name) is None
+        for type_ in types
+    )

@@ -1,0 +1,1 @@
+"""Renames fields across a tree, once."""

@@ -1,0 +1,121 @@
+"""Sorts a survey's references into those to rename and those to leave."""
+
+from dataclasses import dataclass, field
+
+from attn_inputs.analysis.reference import Form, Reference
+from attn_inputs.analysis.survey import Survey
+from attn_inputs.analysis.targets import Standing, Target
+from attn_inputs.migrate.evidence import HalfwayError, check_definitions, done_by_hand
+from attn_inputs.migrate.history import History
+from attn_inputs.migrate.since import Branch
+
+
+@dataclass
+class Selection:
+    renamed: list[Reference] = field(default_factory=list)
+    # Of `renamed`, those in files that the record's paths don't account for by this run.
+    late: set[Reference] = field(default_factory=set)
+    undecided: list[Reference] = field(default_factory=list)
+    # Left as they are, and looked at again by the next run.
+    to_retry: list[Reference] = field(default_factory=list)
+    # For each type, the old names that were found renamed by hand.
+    by_hand: dict[str, list[str]] = field(default_factory=dict)
+
+
+class Selector:
+    def __init__(self, survey: Survey, history: History, branch: Branch | None) -> None:
+        self._survey, self._history, self._branch = survey, history, branch
+        tree = survey.program.corpus.tree
+        sources = {reference.source for reference in survey.references}
+        self._selected = {source for source in sources if tree.selects(source.path)}
+        self.selection = Selection()
+        for target in survey.targets.all:
+            self._select(target)
+        for name in ("renamed", "undecided"):
+            found = set(getattr(self.selection, name))
+            setattr(self.selection, name, [r for r in survey.references if r in found])
+
+    def _select(self, target: Target) -> None:
+        reused = self._history.reused_names(target)
+        check_definitions(self._survey.targets, target, reused)
+        relevant = [
+            r
+            for r in self._survey.references
+            if target.follows(r.name)
+            and r.target in (target, None)
+            and r.standing is not Standing.OTHER
+        ]
+        fresh = {r for r in relevant if self._is_fresh(r, target)}
+        skipped = self._done_by_hand(target, reused, [r for r in relevant if r in fresh])
+        if skipped:
+            self.selection.by_hand[target.name] = sorted(skipped)
+        wanted = target.renames.keys() - skipped
+        chosen = [r for r in relevant if r.source in self._selected and r.name in wanted]
+        # A guess could come out otherwise once its evidence is renamed, so a repeat makes none.
+        may_assume = any(r in fresh for r in chosen)
+        past = []
+        for reference in chosen:
+            if reference in fresh or (self._branch is None and self._history.was_left(reference)):
+                self._take(reference, may_assume, reference.name in reused)
+            elif self._branch is None and reference.form is Form.CODE:
+                past.append(reference)
+        self._take_stragglers(past, reused)
+
+    def _is_fresh(self, reference: Reference, target: Target) -> bool:
+        """Whether no run has been over this name."""
+        if self._history.was_settled(reference):
+            return False
+        if self._branch:
+            return self._branch.added(reference)
+        name = reference.name
+        old = (
+            name
+            if name in target.renames
+            else next(o for o, n in target.renames.items() if n == name)
+        )
+        return not self._history.covers(reference.source.path, target, old)
+
+    def _done_by_hand(self, target: Target, reused: set[str], fresh: list[Reference]) -> set[str]:
+        """The rest of the tree is asked only if the chosen files show neither side."""
+        uses = [r for r in fresh if _is_certain(r)]
+        own = [use for use in uses if use.source in self._selected]
+        is_telling = any(use.defines or use.name not in reused for use in own)
+        return done_by_hand(target, reused, own if is_telling or not own else uses)
+
+    def _take(self, reference: Reference, may_assume: bool, is_reused: bool) -> None:
+        selection, standing = self.selection, reference.standing
+        if standing is Standing.FIELD or (standing is Standing.ASSUMED and may_assume):
+            selection.renamed.append(reference)
+            if self._branch:
+                selection.late.add(reference)
+            return
+        if standing is not Standing.FOREIGN:
+            selection.undecided.append(reference)
+        if reference.form is Form.CODE and (is_reused or standing is not Standing.FOREIGN):
+            selection.to_retry.append(reference)
+
+    def _take_stragglers(self, past: list[Reference], reused: set[str]) -> None:
+        """Old names that came into a file after it was migrated."""
+        stragglers = [
+            r for r in past if r.name not in reused and r.standing is not Standing.FOREIGN
+        ]
+        files = {r.source for r in stragglers if _is_certain(r)}
+        ambiguous = [r for r in past if r.name in reused and r.source in files and r.target]
+        if ambiguous:
+            sources = {reference.source for reference in ambiguous}
+            raise HalfwayError(
+                f"the rename is half-way: {self._history.path.name} says that these files were "
+                "migrated, but they have old names. Use --since for code from a branch, or delete "
+                "the record if the migration was undone.",
+                {
+                    "Old names": [r for r in stragglers if r.source in sources and _is_certain(r)],
+                    "Names that may have either meaning": ambiguous,
+                },
+            )
+        for reference in stragglers:
+            self._take(reference, may_assume=False, is_reused=False)
+        self.selection.late.update(filter(_is_certain, stragglers))
+
+
+def _is_certain(reference: Reference) -> bool:
+    return reference.form is Form.CODE and reference.standing is Standing.FIELD
