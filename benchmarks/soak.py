@@ -8,6 +8,7 @@ field with the plain-Python reference and adds up the differences.
 import random
 import sys
 import time
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from attn_inputs import GraphRunner, InputsBuilder, PyAttentionInputs
 from attn_inputs.testing import Batch, random_batch
 from benchmarks.timing import DEVICE, print_table, synchronize, verdict
-from tests.support.reference import expected_fields, mixed_config, padded_fields
+from tests.support.reference import INT64, expected_fields, mixed_config, padded_fields
 
 POOL, REPORTS = 2048, 5
 
@@ -34,14 +35,16 @@ class Soak:
             expected_fields(config, b.input_lengths, b.prefix_lengths, b.block_ids_by_group)
             for b in self.pool
         ]
-        names = references[0].keys()
+        names = sorted(references[0], key=INT64.__contains__)
         grouped = [getattr(self.whole, f"{name}_device_by_group", None) for name in names]
-        self.fields = [
+        fields = [
             tensor.flatten()
             for name, tensors in zip(names, grouped, strict=True)
             for tensor in tensors or [getattr(self.whole, f"{name}_device")]
         ]
-        padded = [flattened([*padded_fields(config, r, 8, 64).values()]) for r in references]
+        self.by_dtype = [list(run) for _, run in groupby(fields, lambda tensor: tensor.dtype)]
+        padded = [padded_fields(config, reference, 8, 64) for reference in references]
+        padded = [flattened([step[name] for name in names]) for step in padded]
         self.expected = torch.tensor(padded, device=DEVICE)
         self.numbers = [
             torch.full((sum(batch.input_lengths),), number, device=DEVICE)
@@ -53,7 +56,9 @@ class Soak:
 
     def compare(self, inputs: PyAttentionInputs, number: torch.Tensor) -> None:
         real = inputs.cu_seqlens_device[-1] > 0  # a step with no token can't carry its number
-        differing = torch.cat([field.long() for field in self.fields]) != self.expected[number[:1]]
+        differing = (
+            torch.cat([torch.cat(run) for run in self.by_dtype]) != self.expected[number[:1]]
+        )
         self.wrong += differing.sum() * real
         self.checked += real
 

@@ -61,7 +61,7 @@ class Environment:
             sys.exit(f"{program} {arguments} didn't say {text!r}:\n{output}")
 
     def borrow_packages(self) -> None:
-        """torch, transformers and mypy, from the development environment, without its .pth files."""
+        """torch, transformers and mypy, from this environment but without its .pth files."""
         own = self.run("python", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
         Path(own.strip(), "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 

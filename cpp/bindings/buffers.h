@@ -157,7 +157,7 @@ class Buffers {
 
  protected:
   void refuse_in_capture() const {
-    if (in_capture()) {
+    if (blank || in_capture()) {
       refuse<std::runtime_error>("a step can't be built or loaded during a graph capture: a replay "
                                  "would not repeat it. Do it before the capture");
     }

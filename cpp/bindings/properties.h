@@ -1,14 +1,23 @@
 // The container's attributes, made from the field table.
 #pragma once
 
+#include <map>
+#include <string_view>
+
 #include "inputs.h"
 #include "integers.h"
 
 namespace attn_inputs::bindings {
 
 // The parts of the container that are written in Python, in `attn_inputs.container`.
-inline py::object python_part(const char* module, const char* name) {
-  return py::module_::import((std::string("attn_inputs.container.") + module).c_str()).attr(name);
+inline py::handle python_part(const char* module, const char* name) {
+  static std::map<std::pair<std::string_view, std::string_view>, py::handle> found;  // never freed
+  py::handle& part = found[{module, name}];
+  if (!part) {
+    const std::string path = std::string("attn_inputs.container.") + module;
+    part = py::object(py::module_::import(path.c_str()).attr(name)).release();
+  }
+  return part;
 }
 
 using Getter = py::object (*)(Inputs&, int index);

@@ -129,6 +129,7 @@ class StepBuffers : public Buffers {
 
   void upload() {
     Slot slot = ring().acquire();
+    if (blank) refuse_in_capture();  // begun by another thread during the wait
     begin_step();
     std::swap(step_, next_);
     store_.recycle_replaced();

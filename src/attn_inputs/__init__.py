@@ -4,6 +4,7 @@ A bare name is a host tensor; the same name with `_device` is its twin on the de
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ else:
             return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if _MODULES[name] != "headers" and find_spec("torch") is None:
+            raise ModuleNotFoundError(f"attn_inputs.{name} needs torch 2.11 or later", name="torch")
         globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
         return globals()[name]
 

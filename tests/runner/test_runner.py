@@ -49,8 +49,12 @@ def test_run_in_a_chosen_bucket(device):
     assert runner.bucket_for("decode", 3, 3) == Bucket("decode", 4, 4)
     assert runner.run_in(Bucket("decode", 4, 4), builder.decode([5]), x=x).tolist() == [6]
     assert runner.run_in(Bucket("prefill", 2, 8), builder.decode([]), x=x[:0]).tolist() == []
-    assert runner.stats.bucket_tokens == 12
-    for bucket, message in ((("prefill", 2, 8), "doesn't fit"), (("decode", 3, 3), "not one of")):
+    assert runner.run_in(Bucket("prefill", 2, 8), builder.decode([7]), x=x).tolist() == [8]
+    assert runner.stats.bucket_tokens == 20
+    for bucket, message in (
+        (("target_verify", 2, 8), "doesn't fit"),
+        (("decode", 3, 3), "not one of"),
+    ):
         with pytest.raises(ValueError, match=message):
             runner.run_in(Bucket(*bucket), builder.decode([5]), x=x)
 

@@ -180,6 +180,14 @@ def test_captured_plans_run_again_for_each_view_that_fits():
     assert seen == [3, 4, 4]
 
 
+def test_a_step_loaded_between_warm_up_and_capture_is_planned():
+    static = StaticInputs(two_groups("cpu"))
+    view, seen = static.view(3, 3), []
+    view.planned("k", lambda inputs: seen.append(inputs.sequence_lengths.tolist()))
+    static.copy_from(rtp_decode())
+    assert seen == [[0, 0, 0], [11, 2, 6]]
+
+
 def test_a_builders_host_table_is_never_shown_from_a_later_step():
     builder, static = InputsBuilder(small_config()), StaticInputs(small_config())
     static.copy_from(builder.decode([0], block_ids=[[1]]))

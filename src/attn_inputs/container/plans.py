@@ -90,7 +90,6 @@ def planned_for_graph(
 
 
 def refresh_plans(inputs: "PyAttentionInputs", plans: Mapping[Any, Plan]) -> None:
-    """Before a replay. Plans that no graph has read wait until they are asked for."""
+    """Before a replay. Also those not captured yet: a capture may come next, and can't plan."""
     for plan in tuple(plans.values()):
-        if plan.captured:
-            plan.refresh(inputs)
+        plan.refresh(inputs)

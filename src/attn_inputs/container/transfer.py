@@ -1,5 +1,6 @@
 """Copies between the two sides of hand-filled tensors."""
 
+from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 import torch
@@ -73,7 +74,7 @@ def _twins(inputs: "PyAttentionInputs") -> list[tuple[torch.Tensor | None, torch
         found.append((getattr(inputs, field.name), getattr(inputs, field.device_name)))
         if field.by_group:
             hosts, twins = (getattr(inputs, name) for name in field.list_names)
-            found += zip((*hosts, *[None] * len(twins)), twins, strict=False)
+            found += zip(chain(hosts, repeat(None)), twins, strict=False)
     return [(host, twin) for host, twin in found if twin is not None]
 
 
@@ -90,37 +91,30 @@ def download_pair(pair: "HostDeviceTensor") -> torch.Tensor:
 
 
 def upload_inputs(inputs: "PyAttentionInputs") -> None:
-    _check_usable(inputs.device)
+    device = inputs.device
+    _check_usable(device)
     if inputs._buffers is not None:  # all is there already, but for the engine's own field
         if inputs.combo_position_ids is not None:
             inputs.pair("combo_position_ids").upload()
         return
+
+    # What each device address holds. Where fields share one, only the first may overwrite it.
+    holds: dict[int, torch.Tensor | None] = {
+        twin.data_ptr(): None for host, twin in _twins(inputs) if host is None
+    }
+
+    def upload(host: torch.Tensor, twin: torch.Tensor | None) -> torch.Tensor:
+        taken = twin is not None and twin.data_ptr() in holds
+        if twin is not None and holds.get(twin.data_ptr()) is host:
+            return twin
+        twin = _upload(host, None if taken else twin, device)
+        holds[twin.data_ptr()] = host
+        return twin
+
     for field in TENSOR_FIELDS:
-        if field.by_group:
-            _upload_list(inputs, *field.list_names)
-        pair = inputs.pair(field.name)
-        if pair.host is not None and not _is_listed(inputs, pair, field.list_names):
-            pair.upload(inputs.device)
-
-
-def _upload_list(inputs: "PyAttentionInputs", host_name: str, device_name: str) -> None:
-    hosts, old = getattr(inputs, host_name), getattr(inputs, device_name)
-    if not hosts:
-        return
-    addresses = [twin.data_ptr() for twin in _listed_twins(inputs)]
-    twins = [twin if addresses.count(twin.data_ptr()) == 1 else None for twin in old]
-    pairs = zip(hosts, (*twins, *[None] * len(hosts)), strict=False)
-    setattr(inputs, device_name, [_upload(host, twin, inputs.device) for host, twin in pairs])
-
-
-def _listed_twins(inputs: "PyAttentionInputs") -> list[torch.Tensor]:
-    lists = (getattr(inputs, field.list_names[1]) for field in TENSOR_FIELDS if field.by_group)
-    return [twin for twins in lists for twin in twins]
-
-
-def _is_listed(
-    inputs: "PyAttentionInputs", pair: "HostDeviceTensor", list_names: tuple[str, ...]
-) -> bool:
-    """Whether the plain field is, on both sides, an entry of its `by_group` lists."""
-    entries = zip(*(getattr(inputs, name) for name in list_names), strict=False)
-    return any(host is pair.host and twin is pair.device for host, twin in entries)
+        if field.by_group and (hosts := getattr(inputs, field.list_names[0])):
+            twins = chain(getattr(inputs, field.list_names[1]), repeat(None))
+            setattr(inputs, field.list_names[1], list(map(upload, hosts, twins)))
+        host, twin = getattr(inputs, field.name), getattr(inputs, field.device_name)
+        if host is not None and (uploaded := upload(host, twin)) is not twin:
+            setattr(inputs, field.device_name, uploaded)

@@ -87,13 +87,17 @@ class GraphRunner(Generic[Output]):
     def run_in(
         self, bucket: Bucket | None, inputs: PyAttentionInputs, /, **tensors: torch.Tensor
     ) -> Output:
-        """`run` in a given bucket, or eagerly for None: for ranks that must all take the same."""
+        """`run` in a given bucket, or eagerly for None: for ranks that must all take the same.
+
+        A prefill bucket takes decode steps too, as it takes decoding rows, and any an empty step.
+        """
         with self._lock:
             phase, rows, tokens, positions = self._current_step(inputs)
             if bucket is not None:
                 if bucket not in self._buckets:
                     raise ValueError(f"{bucket} is not one of this runner's buckets")
-                other_phase = rows > 0 and bucket.phase != PHASES[phase]
+                mixed = PHASES[phase] == "decode" and bucket.phase == "prefill"
+                other_phase = rows > 0 and bucket.phase != PHASES[phase] and not mixed
                 if other_phase or rows > bucket.batch_size or tokens > bucket.total_tokens:
                     raise ValueError(
                         f"a {PHASES[phase]} step of {rows} rows and {tokens} tokens"
@@ -139,6 +143,7 @@ class GraphRunner(Generic[Output]):
             graph = self._capture(bucket, tensors, inputs)
         graph.loader.load(tensors, tokens, bucket.total_tokens)
         outputs = graph.replay(inputs)
+        _ = inputs.batch_size  # raises if another thread built a step before the replay
         stats = self.stats
         stats.hits += 1
         stats.real_tokens += tokens
