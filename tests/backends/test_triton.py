@@ -1,10 +1,9 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
-from attn_inputs import Attention, PyAttentionInputs
+from attn_inputs import Attention, BatchConfig, InputsBuilder, PyAttentionInputs
 from attn_inputs.backends import UnsupportedError
+from attn_inputs.backends.triton.backend import _shared_variant
 from attn_inputs.testing import CASES, Batch, Case, check_case, dense_attention
 
 
@@ -38,13 +37,18 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_equals_the_dense_reference(name, dtype, device):
-    check_case("triton", SHAPES[name], device=device, dtype=dtype)
+def test_equals_the_dense_reference(name, device):
+    check_case("triton", SHAPES[name], device=device, dtype=torch.float16)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/attention runs them compiled")
-@pytest.mark.parametrize("name", [name for name in CASES if name != "head size 320"])
+INTERPRETED = [
+    *("mixed", "empty rows, replayed", "decode, replayed", "cacheless, replayed", "verify"),
+    *("window 1", "window 17", "encoder window", "head size 80", "MLA cacheless", "kernel blocks"),
+]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/attention runs every case compiled")
+@pytest.mark.parametrize("name", INTERPRETED)
 def test_conformance_in_the_interpreter(name):
     check_case("triton", CASES[name], device="cpu")
 
@@ -56,10 +60,30 @@ def test_takes_any_page_size(page_size, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_every_tiling_fits_the_device(head_dim, dtype):
-    check_case("triton", replace(SHAPES["split"], head_dim=head_dim), device="cuda", dtype=dtype)
+@pytest.mark.parametrize(
+    ("head_dim", "v_head_dim", "dtype"),
+    [
+        *((size, size, torch.bfloat16) for size in (8, 24, 64, 72, 96, 100, 128, 192, 256)),
+        *((*sizes, torch.float16) for sizes in [(32, 16), (16, 64), (25, 7), (192, 128)]),
+        *((size, size, torch.float32) for size in (20, 128, 256)),
+    ],
+    ids=str,
+)
+def test_every_tiling_compiles_to_the_right_thing(head_dim, v_head_dim, dtype):
+    steps = (*SPLIT, Batch("prefill", [2100], [30]))
+    case = Case(steps=steps, head_dim=head_dim, v_head_dim=v_head_dim, **ONE_KV_HEAD)
+    check_case("triton", case, device="cuda", dtype=dtype)
+
+
+def test_keys_stored_heads_first_share_one_kernel_whatever_their_count(device):
+    config = BatchConfig(max_batch_size=1, max_tokens=16, max_seq_len=16, device=device)
+    builder, attention = InputsBuilder(config), Attention(3, 3, 16, backend="triton")
+    variants = _shared_variant.cache_info().misses
+    for tokens in (5, 9, 12):
+        x = torch.randn(3, tokens, 16, device=device).transpose(0, 1)
+        output = attention(x, x, x, builder.prefill([tokens]))
+        torch.testing.assert_close(output.cpu(), dense_attention(x, x, x, [tokens]).float())
+    assert _shared_variant.cache_info().misses == variants + 1
 
 
 @pytest.mark.gpu
@@ -78,14 +102,14 @@ def hand_filled(device, tokens, cu_seqlens, kv_lengths, table):
         slot_mapping=torch.full((tokens,), -1),
         batch_size=len(kv_lengths),
         total_tokens=tokens,
-        max_seqlen=1,
-        max_kv_seqlen=1,
+        max_seqlen=tokens,
+        max_kv_seqlen=max(kv_lengths),
     )
     inputs.upload()
     return inputs
 
 
-def test_wrong_maxima_and_phase_in_hand_filled_inputs_change_nothing(device):
+def test_float32_is_exact_and_an_unset_phase_changes_nothing(device):
     torch.manual_seed(0)
     q, k, v = (torch.randn(size, 1, 16, device=device) for size in (40, 600, 600))
     inputs = hand_filled(device, 40, [0, 40], [600], [[0, 1]])
@@ -104,13 +128,13 @@ def test_wrong_maxima_and_phase_in_hand_filled_inputs_change_nothing(device):
         ([0, 2, 4], [4, 4], [[2**31 - 1], [-(2**31)]]),
     ],
 )
-def test_wrong_hand_filled_fields_never_lead_outside_the_tensors(
-    cu_seqlens, kv_lengths, table, device
-):
+def test_wrong_device_fields_never_lead_outside_the_tensors(cu_seqlens, kv_lengths, table, device):
     surroundings = torch.full((4, 4, 1, 16), torch.nan, device=device)
     pages = surroundings[1:3].fill_(1)
     q = pages[0]
-    inputs = hand_filled(device, 4, cu_seqlens, kv_lengths, table)
+    inputs = hand_filled(device, 4, [0, 2, 4], [4, 4], table)
+    inputs.cu_seqlens_device.copy_(torch.tensor(cu_seqlens))
+    inputs.kv_lengths_device.copy_(torch.tensor(kv_lengths))
     output = Attention(1, 1, 16, backend="triton")(q, q, q, inputs, (pages, pages))
     assert not output.isnan().any()
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.protocol import AttentionSpec, UnsupportedError
 from attn_inputs.backends.triton.gather import gather
-from attn_inputs.backends.triton.kernel import paged_view
+from attn_inputs.backends.triton.kernel import key_source
 from attn_inputs.ops.launch import Kernel
 
 _KEYS_PER_COPY = 32
@@ -67,13 +67,6 @@ def host_lengths(inputs: PyAttentionInputs, key_limit: int) -> tuple[NDArray[np.
     return np.ascontiguousarray(cu_seqlens), np.ascontiguousarray(kv_lengths)
 
 
-def room_for_keys(k: Tensor, inputs: PyAttentionInputs) -> int:
-    """The most keys that one row can have."""
-    if k.ndim == 3:
-        return k.shape[0]
-    return inputs.kv_cache_kernel_block_id_device.shape[1] * k.shape[1]
-
-
 def visible_lengths(
     cu_seqlens: NDArray[np.int32], kv_lengths: NDArray[np.int32], window: int | None
 ) -> NDArray[np.int32]:
@@ -107,14 +100,15 @@ class Packer:
         )
 
     def __call__(self, k: Tensor, v: Tensor, inputs: PyAttentionInputs) -> Packed:
-        heads, limit = self._spec.num_kv_heads, room_for_keys(k, inputs)
+        heads = self._spec.num_kv_heads
+        table, table_strides, limit = key_source(k, inputs)
         held = k.shape[0] * (self._spec.page_size or 1)
         spans, capacity = inputs.planned((self, limit, held), lambda x: self._plan(x, limit, held))
         rows = spans.shape[1] - 1
         packed = k.new_empty((capacity, heads, sum(self._widths)))
         # Rows may be very unequal, so even a large batch gives each several lanes.
         lanes = min(max(_PROGRAMS // (rows * heads), 8), inputs.max_kv_seqlen // _KEYS_PER_COPY + 1)
-        table, strides = paged_view(k, v, inputs)
+        strides = ((0, *k.stride())[-4:], (0, *v.stride())[-4:], table_strides)
         tensors = (k, v, table, spans, packed)
         self._gather(rows * heads * lanes, tensors, strides, k.shape[0] - 1, lanes)
         keys, values = packed.split_with_sizes(self._widths, 2)

@@ -10,11 +10,11 @@ from attn_inputs.backends.packing import (
     check_flash_tensors,
     has_aligned_vectors,
     has_one_query_a_row,
-    room_for_keys,
     shared_packer,
     with_aligned_vectors,
 )
 from attn_inputs.backends.protocol import AttentionSpec, KVCache, UnsupportedError
+from attn_inputs.backends.triton.kernel import key_source
 
 _LONG_PROMPT = 64  # mean query tokens a row from which Hopper's kernel is the faster
 _MAX_TABLE_TOKENS = (1 << 31) - 1  # the kernels count the table's slots in 32 bits
@@ -33,7 +33,8 @@ class FlashInferBackend:
         self, q: Tensor, k: Tensor, v: Tensor, inputs: PyAttentionInputs, cache: KVCache | None
     ) -> Tensor:
         k, v = cache or (k, v)
-        tokens, rows, key_limit = q.shape[0], inputs.batch_size, room_for_keys(k, inputs)
+        tokens, rows = q.shape[0], inputs.batch_size
+        table, _, key_limit = key_source(k, inputs)
         keys = Keys.GIVEN if cache is None else Keys.PAGED
         if (
             k.stride() != v.stride()
@@ -43,7 +44,7 @@ class FlashInferBackend:
         ):
             keys, (k, v, _) = Keys.COPIED, self._pack(k, v, inputs)
         if keys is Keys.PAGED:
-            pages = inputs.kv_cache_kernel_block_id_device.contiguous()
+            pages = table.contiguous()
         else:
             pages = torch.arange(k.shape[0], dtype=torch.int32, device=k.device)
             k, v = k.as_strided(*_as_pages(k)), v.as_strided(*_as_pages(v))

@@ -11,14 +11,12 @@ from attn_inputs.ops.launch import await_previous_kernel, jit
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def paged_view(
-    k: Tensor, v: Tensor, inputs: PyAttentionInputs
-) -> tuple[Tensor, tuple[tuple[int, ...], ...]]:
-    """The table, and the strides of k, v and it. Packed keys are one page, with a dummy table."""
+def key_source(k: Tensor, inputs: PyAttentionInputs) -> tuple[Tensor, tuple[int, ...], int]:
+    """The page table, its strides, and the most keys a row can have. Packed keys get a dummy."""
     if k.ndim == 3:
-        return k, ((0, *k.stride()), (0, *v.stride()), (0, 0))
+        return k, (0, 0), k.shape[0]
     table = inputs.kv_cache_kernel_block_id_device
-    return table, (k.stride(), v.stride(), table.stride())
+    return table, table.stride(), table.shape[1] * k.shape[1]
 
 
 @jit()
@@ -55,8 +53,6 @@ def attend(
     partials: tl.tensor,
     out: tl.tensor,
     q_strides: tl.tuple,
-    k_strides: tl.tuple,  # page, entry, head, dim
-    v_strides: tl.tuple,
     table_strides: tl.tuple,
     last_page: tl.int32,
     behind: int,
@@ -73,6 +69,9 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
+    K_STRIDES: tl.constexpr,  # page, entry, head, dim
+    V_STRIDES: tl.constexpr,
+    WINDOWED: tl.constexpr,
     CAPPED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -84,8 +83,8 @@ def attend(
         return
 
     lanes = tl.arange(0, KEYS)
-    k += kv_head.to(tl.int64) * k_strides[2]
-    v += kv_head.to(tl.int64) * v_strides[2]
+    k += kv_head.to(tl.int64) * K_STRIDES[2]
+    v += kv_head.to(tl.int64) * V_STRIDES[2]
     if PAGE:
         table += origin.to(tl.int64) * table_strides[0]
         # Pages are looked up an iteration early, so that keys and values stream without a stall.
@@ -110,30 +109,33 @@ def attend(
         live = keys < key_end
         if PAGE:
             pages = tl.minimum(next_pages.to(tl.uint32), last_page.to(tl.uint32)).to(tl.int64)
-            entries = (keys.to(tl.uint32) % PAGE).to(tl.int64)
+            # Spelled so that the compiler sees when entries are the same in every iteration.
+            entries = first_key + lanes if KEYS % PAGE == 0 else keys
+            entries = (entries.to(tl.uint32) % PAGE).to(tl.int64)
             next_pages = load_pages(table, table_strides[1], keys + KEYS, key_end, PAGE)
         else:
             pages, entries = 0, (origin + keys).to(tl.int64)
-        k_vectors = k + pages * k_strides[0] + entries * k_strides[1]
-        k_main = load_vectors(k_vectors, live, k_strides[3], 0, DIM_MAIN, DIM)
+        k_vectors = k + pages * K_STRIDES[0] + entries * K_STRIDES[1]
+        k_main = load_vectors(k_vectors, live, K_STRIDES[3], 0, DIM_MAIN, DIM)
         scores = tl.dot(q_main, k_main.T, input_precision="ieee")
         if DIM_REST:
-            k_rest = load_vectors(k_vectors, live, k_strides[3], DIM_MAIN, DIM_REST, DIM)
+            k_rest = load_vectors(k_vectors, live, K_STRIDES[3], DIM_MAIN, DIM_REST, DIM)
             scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
         if CAPPED:
             scores = 2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1  # tanh
         if (start < clear_start) | (start + KEYS > clear_end):
-            positions = (tokens + shift)[:, None]
-            last = tl.minimum(positions + ahead, key_end - 1)
-            seen = (keys[None, :] >= positions - behind) & (keys[None, :] <= last)
+            positions = (tokens + shift - start)[:, None]
+            seen = lanes[None, :] <= tl.minimum(positions + ahead, key_end - 1 - start)
+            if WINDOWED:
+                seen &= lanes[None, :] >= positions - behind
             scores = tl.where(seen, scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
         shares = tl.exp2(scores * to_log2 - new_top[:, None])
         decay = tl.exp2(top - new_top)
         top, weight = new_top, weight * decay + tl.sum(shares, 1)
-        v_vectors = v + pages * v_strides[0] + entries * v_strides[1]
-        values = load_vectors(v_vectors, live, v_strides[3], 0, V_BLOCK, V_DIM)
+        v_vectors = v + pages * V_STRIDES[0] + entries * V_STRIDES[1]
+        values = load_vectors(v_vectors, live, V_STRIDES[3], 0, V_BLOCK, V_DIM)
         total *= decay[:, None]
         total = tl.dot(shares.to(values.dtype), values, total, input_precision="ieee")
 

@@ -1,13 +1,14 @@
 """How big a piece of attention one program takes. The sizes were tuned on an H100."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import triton
 
 from attn_inputs.backends.protocol import AttentionSpec
 
-SMALLEST_DOT = 16
+_SMALLEST_DOT = 16
 
 
 @dataclass(frozen=True)
@@ -16,55 +17,84 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    programs_per_processor: int  # keys are split until the device has this many programs
-    min_split_keys: int
+    programs_per_processor: int = 2  # keys are split until the device has this many programs
+    min_split_keys: int = 256
+    registers: int | None = None  # a cap, so that two programs fit on one of Hopper's processors
+
+
+class Hardware(NamedTuple):
+    processors: int
+    shared_bytes: int
+    is_hopper: bool
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Hardware":
+        if device.type != "cuda":  # Triton's interpreter: quick, yet keys are still split
+            return cls(4, 227 << 10, is_hopper=True)
+        properties = torch.cuda.get_device_properties(device)
+        shared = getattr(properties, "shared_memory_per_block_optin", 64 << 10)
+        is_hopper = properties.major == 9 and not torch.version.hip
+        return cls(properties.multi_processor_count, shared, is_hopper)
+
+
+def padded(dim: int) -> int:
+    return max(_SMALLEST_DOT, int(triton.next_power_of_2(dim)))
 
 
 def dim_blocks(dim: int) -> tuple[int, int]:
     """Two powers of two that cover `dim`, so that 192 costs 128 + 64. The second may be 0."""
-    main = max(SMALLEST_DOT, 1 << dim.bit_length() - 1)
+    main = max(_SMALLEST_DOT, 1 << dim.bit_length() - 1)
     rest = padded(dim - main) if dim > main else 0
     return (2 * main, 0) if rest == main else (main, rest)
 
 
-def padded(dim: int) -> int:
-    return max(SMALLEST_DOT, int(triton.next_power_of_2(dim)))
+def choose_tiling(spec: AttentionSpec, queries: int, aligned: bool) -> Tiling:
+    """The tiling for tiles of about `queries`, shrunk until it fits in shared memory.
 
-
-def processors_and_shared_bytes(device: torch.device) -> tuple[int, int]:
-    if device.type != "cuda":  # Triton's interpreter: few enough to be quick, and keys still split
-        return 4, 227 << 10
-    properties = torch.cuda.get_device_properties(device)
-    shared = getattr(properties, "shared_memory_per_block_optin", 1 << 16)
-    return properties.multi_processor_count, shared
-
-
-def choose_tiling(spec: AttentionSpec, queries: int) -> Tiling:
-    """The tiling for rows of about 16, 64, or 128 and more (token, head) pairs."""
-    tiling = _fastest(spec, queries)
-    limit = processors_and_shared_bytes(spec.device)[1]
-    while _shared_bytes(spec, tiling) > limit and tiling.keys > SMALLEST_DOT:
+    `aligned` says that keys and values can be read 16 bytes at a time.
+    """
+    hardware = Hardware.of(spec.device)
+    if spec.dtype == torch.float32 or not aligned:
+        # Exact float32 products can't use the matrix units, so large tiles gain nothing. Unaligned
+        # keys and values take turns in one buffer, and from 64 queries up ptxas 12.8 can then
+        # leave the values' descriptor uninitialised, which gives wrong results.
+        tiling = Tiling(min(queries, 32), 32, 4, 2, min_split_keys=128)
+    else:
+        tiling = _fastest(max(spec.head_dim, spec.v_head_dim), queries)
+    while _shared_bytes(spec, tiling) > hardware.shared_bytes and tiling.keys > _SMALLEST_DOT:
         if tiling.stages > 2:
             tiling = replace(tiling, stages=tiling.stages - 1)
         elif tiling.queries > 2 * tiling.keys:
-            tiling = replace(tiling, queries=tiling.queries // 2, warps=4)
+            tiling = replace(tiling, queries=tiling.queries // 2, warps=tiling.warps // 2)
         else:
             tiling = replace(tiling, keys=tiling.keys // 2)
-    return tiling
+    return tiling if hardware.is_hopper else replace(tiling, registers=None)
+
+
+def _fastest(dim: int, queries: int) -> Tiling:
+    narrow, usual, wide = _FASTEST[queries]
+    return narrow if dim <= 64 else usual if dim <= 128 else wide
 
 
 def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
-    """The queries, the keys and values in flight, and the scores."""
+    """The queries, the scores, and the keys and values in flight."""
     k_width, v_width = sum(dim_blocks(spec.head_dim)), padded(spec.v_head_dim)
     streamed = tiling.stages * tiling.keys * (k_width + v_width)
     return (tiling.queries * (k_width + tiling.keys) + streamed) * spec.dtype.itemsize
 
 
-def _fastest(spec: AttentionSpec, queries: int) -> Tiling:
-    if spec.dtype == torch.float32:  # exact products run without the matrix units
-        return Tiling(min(queries, 32), 32, 4, 2, 2, 128)
-    if queries == 16:
-        return Tiling(16, 64, 4, 3, 3, 128)
-    if queries == 64:
-        return Tiling(64, 64, 4, 2, 2, 256)
-    return Tiling(128, 64, 8, 3, 1, 256)
+# By tile size, for head sizes up to 64, 128 and 256.
+_FASTEST = {
+    16: (Tiling(16, 64, 4, 3, 4, 128), Tiling(16, 128, 4, 2, 2, 128), Tiling(16, 64, 4, 2, 2, 128)),
+    64: (Tiling(64, 64, 4, 3, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 2)),
+    128: (
+        Tiling(128, 64, 8, 3, registers=128),
+        Tiling(128, 32, 8, 3, registers=128),
+        Tiling(128, 64, 8, 3, 1),
+    ),
+    256: (
+        Tiling(128, 64, 8, 3, registers=128),
+        Tiling(256, 64, 16, 3, 1),
+        Tiling(128, 64, 8, 3, 1),
+    ),
+}
