@@ -1,0 +1,115 @@
+"""A builder's calls as int32 words, with no pickle.
+
+A message is its number, the table changes since the last one, and then one call that ends it.
+
+    integers = count, values…   or   ABSENT
+    table    = rows, RAGGED, integers…   or   rows, width, values…   or   ABSENT
+
+Only calls that a builder has accepted are packed, so every value fits.
+"""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from operator import index
+from typing import Any, SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from attn_inputs.builder import Integers, Table
+
+Words = npt.NDArray[np.int32]
+
+_ABSENT = _RAGGED = -1
+
+
+class Call(IntEnum):
+    ASSIGN = 0  # request, group, integers
+    APPEND = 1  # group, integers, integers
+    RELEASE = 2  # request
+    # Steps: input lengths, prefix lengths, requests, table, then a count of tables or ABSENT.
+    PREFILL = 3
+    DECODE = 4
+    TARGET_VERIFY = 5
+    KEEP_ALIVE = 6
+    CLOSE = 7
+
+
+def pack_words(*words: SupportsIndex) -> bytes:
+    return struct.pack(f"{len(words)}i", *words)
+
+
+def pack_integers(values: Integers | SupportsIndex | None) -> bytes:
+    if values is None:
+        return pack_words(_ABSENT)
+    if isinstance(values, (list, tuple, range)):
+        return struct.pack(f"{len(values) + 1}i", len(values), *values)
+    if isinstance(values, (np.ndarray, torch.Tensor)):
+        array = _to_numpy(values)
+        return pack_words(array.size) + array.astype(np.int32, copy=False).tobytes()
+    return pack_words(1, index(values))  # type: ignore[arg-type]
+
+
+def pack_table(table: Table | None) -> bytes:
+    if table is None:
+        return pack_words(_ABSENT)
+    if len(table) == 0 or not isinstance(table, (np.ndarray, torch.Tensor)):
+        return b"".join([pack_words(len(table), _RAGGED), *map(pack_integers, table)])
+    # A table is as wide as the longest context there may be; the columns in use are few.
+    array = _to_numpy(table)
+    used = np.flatnonzero(array.max(axis=0) > 0)
+    array = array[:, : used[-1] + 1 if len(used) else 0]
+    return pack_words(*array.shape) + array.astype(np.int32, copy=False).tobytes()
+
+
+def pack_tables(tables: Sequence[Table] | Table | None) -> bytes:
+    if tables is None:
+        return pack_words(_ABSENT)
+    return b"".join([pack_words(len(tables)), *map(pack_table, tables)])  # type: ignore[arg-type]
+
+
+def _to_numpy(values: npt.NDArray[Any] | torch.Tensor) -> npt.NDArray[Any]:
+    if isinstance(values, np.ndarray):
+        return np.asarray(values)  # the plain data of a subclass, as the builder reads it
+    # An empty tensor may have any dtype, even one that numpy lacks.
+    return values.numpy() if values.numel() else np.empty(values.shape, np.int32)
+
+
+class Reader:
+    """Takes from a message what the `pack_` functions put in it."""
+
+    def __init__(self, message: bytearray) -> None:
+        self._words = memoryview(message).cast("i")
+        self._array = np.frombuffer(message, np.int32)
+        self._position = 0
+
+    def word(self) -> int:
+        self._position += 1
+        return self._words[self._position - 1]
+
+    def integers(self) -> Words:
+        return self._take(self.word())
+
+    def optional_integers(self) -> Words | None:
+        count = self.word()
+        return None if count == _ABSENT else self._take(count)
+
+    def table(self) -> Table | None:
+        rows = self.word()
+        return None if rows == _ABSENT else self._table(rows)
+
+    def tables(self) -> list[Table] | None:
+        count = self.word()
+        return None if count == _ABSENT else [self._table(self.word()) for _ in range(count)]
+
+    def _table(self, rows: int) -> Table:
+        width = self.word()
+        if width == _RAGGED:
+            return [self.integers() for _ in range(rows)]
+        return self._take(rows * width).reshape(rows, width)
+
+    def _take(self, count: int) -> Words:
+        self._position += count
+        return self._array[self._position - count : self._position]
