@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import takewhile
 
 import torch
 from transformers import (
@@ -53,17 +54,25 @@ def plain_generate(model: PreTrainedModel, requests: int) -> Iterator[Generate]:
 
 
 @contextmanager
-def continuous_batching(model: PreTrainedModel, requests: int) -> Iterator[Generate]:
+def continuous_batching(model: PreTrainedModel, requests: int, graphs: bool) -> Iterator[Generate]:
     generation = GenerationConfig(max_new_tokens=ANSWER, do_sample=False, eos_token_id=-1)
-    # One of its 256-token blocks holds a request. Left alone, it takes most of the GPU's memory.
-    batching = ContinuousBatchingConfig(num_blocks=2 * requests, max_batch_tokens=2048)
+    # One of its 256-token blocks holds a request. Left alone, it takes most of the GPU's memory,
+    # and its graphs pad the keys to multiples of 16,384.
+    batching = ContinuousBatchingConfig(
+        num_blocks=2 * requests,
+        max_batch_tokens=2048,
+        use_cuda_graph=graphs,
+        q_padding_interval_size=32,
+        kv_padding_interval_size=requests * ANSWER,
+    )
     with model.continuous_batching_context_manager(
         generation_config=generation, continuous_batching_config=batching, block=True, timeout=5
     ) as manager:
 
         def generate(prompts: list[list[int]]) -> list[list[int]]:
             manager.add_requests(prompts, max_new_tokens=ANSWER)
-            return [manager.get_result(timeout=120).generated_tokens for _ in prompts]
+            results = takewhile(bool, (manager.get_result(timeout=30) for _ in prompts))
+            return [result.generated_tokens for result in results]
 
         yield generate
 
@@ -83,7 +92,8 @@ def ours(model: PreTrainedModel, requests: int, compile: bool) -> Iterator[Gener
 
 CONTENDERS: dict[str, Contender] = {
     "generate": plain_generate,
-    "continuous batching": continuous_batching,
+    "continuous batching": partial(continuous_batching, graphs=False),
+    "with its graphs": partial(continuous_batching, graphs=True),
     "ours": partial(ours, compile=False),
     "ours, compiled": partial(ours, compile=True),
 }
@@ -108,7 +118,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[list[object]]:
         model = random_model(name, "cuda" if torch.cuda.is_available() else "cpu")
         for requests in arguments.requests:
             times = [milliseconds(c, model, requests, arguments.runs) for c in CONTENDERS.values()]
-            speedup = min(times[:2]) / min(times[2:])
+            speedup = min(times[:-2]) / min(times[-2:])
             yield [name, requests, *times, speedup, verdict(speedup >= TARGET)]
 
 

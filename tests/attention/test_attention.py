@@ -152,17 +152,18 @@ def test_a_hand_filled_container_works_once_uploaded(device):
 
 
 @pytest.mark.parametrize(
-    ("scalar", "value", "message"),
+    ("field", "value", "message"),
     [
         ("max_seqlen", 0, "lack max_seqlen"),
         ("max_kv_seqlen", 2, "max_kv_seqlen is 2, but a row has 3 tokens"),
+        ("kv_lengths", torch.tensor([3, 1]).int(), "kv_lengths must be between"),
         ("batch_size", 3, "cu_seqlens has length 3, but batch_size=3 needs 4"),
     ],
 )
-def test_hand_filled_scalars_must_fit_the_tensors(scalar, value, message):
+def test_hand_filled_fields_must_agree(field, value, message):
     inputs = hand_filled("cpu")
     inputs.upload()
-    setattr(inputs, scalar, value)
+    setattr(inputs, field, value)
     with pytest.raises(ValueError, match=message):
         Attention(4, 2, 8)(**make_call() | {"inputs": inputs})
 

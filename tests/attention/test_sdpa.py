@@ -48,7 +48,7 @@ def test_masks_grow_with_each_rows_square_not_the_batchs(sdpa):
     output = Attention(2, 1, 8, backend="sdpa")(q, k, v, inputs)
     torch.testing.assert_close(output, dense_attention(q, k, v, lengths).float())
     entries = sum(call.kwargs["attn_mask"].numel() for call in sdpa.call_args_list)
-    assert entries <= 2 * sum(length**2 for length in lengths)
+    assert entries / q.shape[1] <= 2 * sum(length**2 for length in lengths)
 
 
 @pytest.mark.parametrize("lengths", [[4, 3, 5], [4, 3, 3000]], ids=["one call", "split"])

@@ -33,6 +33,7 @@ def test_a_users_prompt_stays_text():
         (["--random-weights", " "], "a prompt is empty"),
         (["--random-weights", "x" * 3000], "take 3064 tokens, but the model's context is 2048"),
         (["--random-weights", "--model", "gpt2"], "can't be given with --model"),
+        (["caf\udce9"], "bytes that are not text"),
         (["--backend", "flash"], "--backend must be auto, sdpa"),
         (["--random-weights", "--device", "cpu", "--backend", "varlen"], "varlen"),
     ],

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from attn_inputs._core import PyAttentionInputs
-from attn_inputs.backends.protocol import KVCache
+from attn_inputs.backends.protocol import KVCache, UnsupportedError
 
 _LENGTH_FIELDS = ("cu_seqlens", "cu_seqlens_device", "kv_lengths", "kv_lengths_device")
 _CACHE_FIELDS = ("slot_mapping_device", "kv_cache_kernel_block_id_device")
@@ -48,6 +50,25 @@ def require(inputs: PyAttentionInputs, *names: str) -> None:
     if unset:
         hint = " (inputs.upload() fills the device sides)" if "_device" in "".join(unset) else ""
         raise ValueError(f"the inputs lack {', '.join(unset)}{hint}")
+
+
+def host_lengths(inputs: PyAttentionInputs, key_limit: int) -> tuple[NDArray[np.int32], ...]:
+    """`cu_seqlens` and `kv_lengths`, for a plan that other code will index memory with."""
+    cu_seqlens, kv_lengths = inputs.cu_seqlens.numpy(), inputs.kv_lengths.numpy()
+    if inputs.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "this backend plans on the host, so a graph can't capture it with hand-filled inputs; "
+            "capture with a StaticInputs view"
+        )
+    queries = cu_seqlens[1:] - cu_seqlens[:-1]
+    if cu_seqlens[0] or cu_seqlens[-1] > inputs.total_tokens or (queries < 0).any():
+        raise ValueError(f"cu_seqlens must rise from 0 to at most total_tokens, not {cu_seqlens}")
+    if len(queries) != len(kv_lengths) or ((kv_lengths < queries) | (kv_lengths > key_limit)).any():
+        raise ValueError(
+            f"kv_lengths must be between each row's query tokens, {queries}, and the {key_limit} "
+            f"keys that it has room for, not {kv_lengths}"
+        )
+    return np.ascontiguousarray(cu_seqlens), np.ascontiguousarray(kv_lengths)
 
 
 def _check_hand_filled(inputs: PyAttentionInputs, cached: bool) -> None:

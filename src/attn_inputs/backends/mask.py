@@ -1,9 +1,15 @@
 """Which keys a query sees."""
 
+from typing import Any, TypeVar
+
+import numpy.typing as npt
 import torch
 
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.checks import require
+
+_Array = TypeVar("_Array", torch.Tensor, npt.NDArray[Any])
+_FAR = 2**30  # no row is longer, and adding it to a position stays within int32
 
 
 def attention_mask(
@@ -43,17 +49,12 @@ def packed_mask(
 
 
 def visible_keys(
-    positions: torch.Tensor,
-    start: torch.Tensor,
-    stop: torch.Tensor,
-    causal: bool,
-    window: int | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    positions: _Array, start: _Array, stop: _Array, causal: bool, window: int | None
+) -> tuple[_Array, _Array]:
     """The keys [first, end) seen from `positions`, in a row whose keys are [start, stop)."""
-    reach = min(window or 2**30, 2**30)  # stays within int32
-    first = torch.maximum(positions - (reach - 1), start)
-    end = torch.minimum(positions + (1 if causal else reach), stop)
-    return first, end
+    reach = min(window or _FAR, _FAR)
+    first = (positions - (reach - 1)).clip(min=start)
+    return first, (positions + (1 if causal else reach)).clip(max=stop)
 
 
 def range_mask(first: torch.Tensor, end: torch.Tensor, keys: int) -> torch.Tensor:

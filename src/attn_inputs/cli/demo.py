@@ -48,8 +48,8 @@ def demo(
         _fail("--random-weights runs a model of its own, so it can't be given with --model")
     if device is Device.CUDA and not torch.cuda.is_available():
         _fail("--device cuda needs a GPU, and torch finds none")
-    if prompts and not all(prompt.strip() for prompt in prompts):
-        _fail("a prompt is empty")
+    for prompt in prompts or ():
+        _check_prompt(prompt)
     where = torch.device(
         "cuda" if device is not Device.CPU and torch.cuda.is_available() else "cpu"
     )
@@ -70,6 +70,15 @@ def demo(
         )
     except (ValueError, UnsupportedError) as error:
         _fail(str(error))
+
+
+def _check_prompt(prompt: str) -> None:
+    if not prompt.strip():
+        _fail("a prompt is empty")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        _fail(f"the prompt {prompt!a} has bytes that are not text in this terminal's encoding")
 
 
 def _fail(message: str) -> NoReturn:

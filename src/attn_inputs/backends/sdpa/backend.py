@@ -10,6 +10,7 @@ import torch
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.protocol import AttentionSpec, KVCache
 from attn_inputs.backends.sdpa import plan
+from attn_inputs.backends.sdpa.tile import Tile
 
 
 class SdpaBackend:
@@ -55,20 +56,18 @@ class SdpaBackend:
         return output.masked_fill_(~_any(mask)[:, None, None], 0)
 
     def _attend_tiles(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: list[plan.Tile]
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: list[Tile]
     ) -> torch.Tensor:
         heads, kv_heads = self._spec.num_heads, self._spec.num_kv_heads
         repeats = heads // kv_heads
         output = q.new_zeros(len(q) + 1, heads, self._spec.v_head_dim)
         for tile in tiles:
-            rows, queries = tile.first.shape
-            # The heads that share a key head go in as more queries, so keys are never repeated.
-            folded = q.index_select(0, tile.sources).view(rows, queries, kv_heads, repeats, -1)
-            folded = folded.transpose(1, 2).flatten(2, 3)
-            mask = tile.mask()[:, None, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)
-            result = self._sdpa(folded, _gather(k, tile.slots), _gather(v, tile.slots), mask)
-            result = torch.unflatten(result, 2, (queries, repeats)).transpose(1, 2)
-            output.index_put_((tile.targets,), result.reshape(rows * queries, heads, -1))
+            shape = (len(tile.slots), -1, kv_heads, repeats, self._spec.head_dim)
+            folded = q.index_select(0, tile.sources).view(shape).transpose(1, 2).flatten(2, 3)
+            keys, values = _gather(k, tile.slots), _gather(v, tile.slots)
+            result = self._sdpa(folded, keys, values, tile.mask(q.dtype))
+            result = torch.unflatten(result, 2, (-1, repeats)).transpose(1, 2)
+            output.index_copy_(0, tile.targets, result.reshape(-1, *output.shape[1:]))
         return output[:-1]
 
     def _sdpa(
@@ -82,7 +81,8 @@ class SdpaBackend:
             )
         wide = torch.promote_types(q.dtype, torch.float32)
         scores = (q.to(wide) @ k.to(wide).mT).mul_(scale / softcap).tanh_().mul_(softcap)
-        return scores.masked_fill_(~mask, -torch.inf).softmax(-1).to(v.dtype) @ v
+        scores += torch.where(mask, 0, -torch.inf) if mask.dtype == torch.bool else mask
+        return scores.softmax(-1).to(v.dtype) @ v
 
 
 class _LatestPlan:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attn_inputs.backends.protocol import AttentionSpec
 
 # Limits on one call. A single piece may pass them, but grows only with its row's length.
-_MAX_MASK = 2**24
+_MAX_MASK = 2**25
 _MAX_SCORES = 2**26  # with a soft cap every head's scores are held in memory
 _MAX_KEYS = 2**17
 # The padding, in mask entries, that takes about as long as one more call.
@@ -29,7 +29,8 @@ def split(
     spec: AttentionSpec, q_lengths: Sequence[int], kv_lengths: Sequence[int], *, bounds: bool
 ) -> list[list[Piece]]:
     """Batches of pieces that cover every query. With `bounds`, the lengths are upper bounds."""
-    max_mask = _MAX_MASK if spec.softcap is None else _MAX_SCORES // spec.num_heads
+    per_key_head = _MAX_MASK if spec.softcap is None else _MAX_SCORES // spec.num_kv_heads
+    max_mask = per_key_head * spec.num_kv_heads // spec.num_heads
     longest = 128 if spec.device.type == "cpu" else 1024
     pieces = []
     for row, (q_len, kv_len) in enumerate(zip(q_lengths, kv_lengths, strict=True)):

@@ -141,7 +141,9 @@ class PackedModel:
 
 def _sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    return copy.deepcopy(model, shared).train(False)
+    twin = copy.deepcopy(model, shared)
+    twin.train(False)
+    return twin
 
 
 def _compile_blocks(model: PreTrainedModel) -> None:
