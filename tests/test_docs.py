@@ -19,6 +19,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def test_examples_run(page, tmp_path, monkeypatch):
     """Top to bottom in one namespace. They check their own results."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     for example in EXAMPLE.finditer(text):
         lines_before = "\n" * text.count("\n", 0, example.start(1))

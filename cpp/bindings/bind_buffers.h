@@ -59,8 +59,9 @@ inline std::unique_ptr<Inputs> graph_inputs(py::handle self, int phase, int64_t 
 inline py::tuple current_step(py::handle self, py::handle given) {
   Inputs& inputs = unwrap<Inputs>(given);
   if (inputs.kind != Inputs::Kind::Step || !inputs.owner.is(self)) {
-    refuse("run takes the step that the runner's builder built last; these inputs are a clone, "
-           "hand-filled, or another builder's. StaticInputs.copy_from loads those");
+    refuse(
+        "run takes the step that the runner's builder built last; these inputs are a clone, "
+        "hand-filled, or another builder's. StaticInputs.copy_from loads those");
   }
   inputs.check_current("run");
   if (inputs.group != 0) refuse("run takes the step itself, not for_group(", inputs.group, ")");
@@ -85,7 +86,8 @@ inline std::unique_ptr<StepBuffers> make_step_buffers(
     std::pair<py::object, py::object> one_token, int64_t ids_per_slot) {
   const auto setting = [&](const char* name) { return config.attr(name).cast<int32_t>(); };
   std::vector<CacheGroup> groups;
-  for (const GroupNumbers& group : numbers) groups.push_back(std::make_from_tuple<CacheGroup>(group));
+  for (const GroupNumbers& group : numbers)
+    groups.push_back(std::make_from_tuple<CacheGroup>(group));
   return std::make_unique<StepBuffers>(
       std::move(ring), layout, std::move(allocate_host), config, std::move(device),
       Limits{setting("max_batch_size"), setting("max_tokens"), setting("max_seq_len")},
@@ -109,8 +111,7 @@ inline void bind_buffers(py::module_& module) {
 
   py::class_<StepBuffers, Buffers>(module, "_StepBuffers")
       .def(py::init(&make_step_buffers), "ring"_a, "layout"_a, "allocate_host"_a, "config"_a,
-           "device"_a, "groups"_a, "request_tables"_a, "shown"_a, "one_token"_a,
-           "ids_per_slot"_a)
+           "device"_a, "groups"_a, "request_tables"_a, "shown"_a, "one_token"_a, "ids_per_slot"_a)
       .def("assign", &StepBuffers::assign, "request_index"_a, "block_ids"_a, "group"_a)
       .def("append", &StepBuffers::append, "request_indices"_a, "block_ids"_a, "group"_a)
       .def("release", &StepBuffers::release, "request_index"_a)

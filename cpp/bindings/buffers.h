@@ -158,8 +158,9 @@ class Buffers {
  protected:
   void refuse_in_capture() const {
     if (blank || in_capture()) {
-      refuse<std::runtime_error>("a step can't be built or loaded during a graph capture: a replay "
-                                 "would not repeat it. Do it before the capture");
+      refuse<std::runtime_error>(
+          "a step can't be built or loaded during a graph capture: a replay "
+          "would not repeat it. Do it before the capture");
     }
   }
 

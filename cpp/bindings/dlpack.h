@@ -156,8 +156,8 @@ class Memory {
       std::shared_ptr<dl::Managed> owner;
       int64_t shape[2], strides[2];
     };
-    auto* view = new View{{1, 0, nullptr, nullptr, 0, tensor()}, owner_, {length, width},
-                          {width > 0 ? width : 1, 1}};
+    auto* view = new View{
+        {1, 0, nullptr, nullptr, 0, tensor()}, owner_, {length, width}, {width > 0 ? width : 1, 1}};
     view->managed.context = view;
     view->managed.deleter = [](dl::Managed* self) { delete static_cast<View*>(self->context); };
     dl::Tensor& shown = view->managed.tensor;

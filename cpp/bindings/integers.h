@@ -86,8 +86,13 @@ struct IntegerArray {
   py::object owner;  // of a converted copy
 
   IntegerArray row(int64_t index) const {
-    return {data + index * byte_strides[0], 1, {shape[1], 0}, {byte_strides[1], 0},
-            item_bytes, is_signed, {}};
+    return {data + index * byte_strides[0],
+            1,
+            {shape[1], 0},
+            {byte_strides[1], 0},
+            item_bytes,
+            is_signed,
+            {}};
   }
 };
 
@@ -187,10 +192,14 @@ inline void read_array(const IntegerArray& array, const Argument& argument, Ints
                     : narrow_or_refuse<std::make_unsigned_t<Signed>>(array, argument, target);
   };
   switch (array.item_bytes) {
-    case 1: return read(int8_t{});
-    case 2: return read(int16_t{});
-    case 4: return read(int32_t{});
-    default: return read(int64_t{});
+    case 1:
+      return read(int8_t{});
+    case 2:
+      return read(int16_t{});
+    case 4:
+      return read(int32_t{});
+    default:
+      return read(int64_t{});
   }
 }
 

@@ -59,7 +59,8 @@ class TensorLoader {
     dl::Tensor found = describe(source, name);
     if (!(found.device == fixed.device)) {
       refuse<PlacementError>(name, " is on ", attribute_text(source, "device"),
-                             ", but the graph reads it on ", attribute_text(target.tensor, "device"));
+                             ", but the graph reads it on ",
+                             attribute_text(target.tensor, "device"));
     }
     if (!(found.dtype == fixed.dtype)) {
       refuse(name, " is ", attribute_text(source, "dtype"), ", but was captured as ",
@@ -67,8 +68,9 @@ class TensorLoader {
     }
     if (found.rank != fixed.rank || found.shape[0] != tokens ||
         !std::equal(fixed.shape + 1, fixed.shape + fixed.rank, found.shape + 1)) {
-      refuse(name, " has shape ", shape_text(found, 0), ", but must have one entry for each of the ",
-             "step's ", tokens, " tokens, of shape ", shape_text(fixed, 1), " as captured");
+      refuse(name, " has shape ", shape_text(found, 0),
+             ", but must have one entry for each of the ", "step's ", tokens, " tokens, of shape ",
+             shape_text(fixed, 1), " as captured");
     }
     // A complex tensor may be conjugated lazily, which its bytes don't show.
     if (found.dtype.code == dl::kComplex) source = source.attr("resolve_conj")();

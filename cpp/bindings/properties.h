@@ -121,7 +121,8 @@ void add_tensor_properties(py::handle type) {
     const FieldInfo& field = kFields[index];
     add_property<get_tensor<side>, set_tensor<side>>(type, field.name.on(side), index, field.doc);
     if (field.by_group()) {
-      add_property<get_list<side>, set_list<side>>(type, field.list_name.on(side), index, field.doc);
+      add_property<get_list<side>, set_list<side>>(type, field.list_name.on(side), index,
+                                                   field.doc);
     }
   }
 }

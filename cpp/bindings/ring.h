@@ -82,11 +82,10 @@ class Ring {
   bool capturing() const {
     if (!link_) return false;
     check_process();
+    void* const stream = current_stream(device());
+    if (stream == nullptr) return false;  // the default stream can't be captured
     int status = 0;
-    if (driver_ && driver_->usable() &&
-        driver_->capture_status(current_stream(device()), &status) == 0) {
-      return status != 0;
-    }
+    if (driver_ && driver_->capture_status(stream, &status) == 0) return status != 0;
     return link_.attr("capturing")().cast<bool>();
   }
 
@@ -140,8 +139,9 @@ class Ring {
 
   void check_process() const {
     if (link_ && forks != forks_at_start_) {
-      refuse<std::runtime_error>("these CUDA buffers were made before a fork and can't be used in "
-                                 "the child; start workers with 'spawn'");
+      refuse<std::runtime_error>(
+          "these CUDA buffers were made before a fork and can't be used in "
+          "the child; start workers with 'spawn'");
     }
   }
 

@@ -50,8 +50,18 @@ struct GatherJob {
 
 inline CopyJob flat_copy(const char* source, char* target, int64_t item_bytes, int64_t count,
                          int64_t padded_count, Padding padding) {
-  return {source, target, item_bytes, 1, count, 0, 1, 0, 1, padded_count,
-          padding == Padding::MinusOne ? -1 : 0, padding == Padding::RepeatLast};
+  return {source,
+          target,
+          item_bytes,
+          1,
+          count,
+          0,
+          1,
+          0,
+          1,
+          padded_count,
+          padding == Padding::MinusOne ? -1 : 0,
+          padding == Padding::RepeatLast};
 }
 
 template <class Word>
@@ -101,8 +111,8 @@ inline void run_gather(const GatherJob& job, const int32_t* slot) {
         row < job.rows ? updated_row(job, job.entries[row - job.first_row], slot) : RowBlocks{};
     if (count == 0 && job.shown[row] == 0) continue;
     const int64_t stale = std::max(job.shown[row] - count, 0);
-    for (const auto& [table, split] : {std::pair{job.table, int64_t{1}},
-                                       std::pair{job.kernel_table, job.split}}) {
+    for (const auto& [table, split] :
+         {std::pair{job.table, int64_t{1}}, std::pair{job.kernel_table, job.split}}) {
       int32_t* const out = table + row * job.width * split;
       split_blocks(ids, count, split, out);
       std::fill_n(out + count * split, stale * split, 0);

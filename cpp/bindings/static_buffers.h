@@ -97,8 +97,8 @@ class StaticBuffers : public Buffers {
     SourceFinder finder(source);
     Totals totals;
     for (const Buffer& buffer : buffers_) {
-      Load& load = load_of(buffer) = {finder.find(buffer, Side::Host),
-                                      finder.find(buffer, Side::Device)};
+      Load& load =
+          load_of(buffer) = {finder.find(buffer, Side::Host), finder.find(buffer, Side::Device)};
       if (buffer.field().shape == Shape::Layers) {
         check_layers(buffer, load.host);
         load = {};
@@ -106,8 +106,9 @@ class StaticBuffers : public Buffers {
       }
       if (load.device && !(load.device.device == ring().device())) {
         if (!load.device.device.is_cpu()) {
-          refuse<PlacementError>(buffer.field().name.device, " is on GPU ", load.device.device.index,
-                                 ", but the buffers are on ", std::string(py::str(device)));
+          refuse<PlacementError>(buffer.field().name.device, " is on GPU ",
+                                 load.device.device.index, ", but the buffers are on ",
+                                 std::string(py::str(device)));
         }
         load = {std::move(load.device), {}};
       }
@@ -164,13 +165,15 @@ class StaticBuffers : public Buffers {
       if (find(field, 0) != nullptr) return false;
       for (const Side side : {Side::Host, Side::Device}) {
         const py::object tensor = source.tensor(field, side);
-        if (!tensor.is_none() && describe(tensor, info(field).name.on(side)).items() > 0) return true;
+        if (!tensor.is_none() && describe(tensor, info(field).name.on(side)).items() > 0)
+          return true;
       }
       return false;
     };
     if (unbuffered(Field::combo_position_ids)) {
-      refuse("the source has combo_position_ids, which have no buffer; pass "
-             "StaticInputs(config, combo_positions_per_token=...)");
+      refuse(
+          "the source has combo_position_ids, which have no buffer; pass "
+          "StaticInputs(config, combo_positions_per_token=...)");
     }
     if (groups() > 1 && unbuffered(Field::kv_cache_layer_to_group)) {
       refuse("the source has kv_cache_layer_to_group, but the config has no layer_to_group");

@@ -13,8 +13,8 @@ class StepBuffers : public Buffers {
   // `ids_per_slot` is the room for block ids in one upload; it holds at least a whole row.
   StepBuffers(std::shared_ptr<Ring> ring, const Layout& layout, py::object allocate_host,
               py::object config, py::object device, Limits limits, BlockStore store,
-              std::vector<Memory> request_tables, Memory shown,
-              HostDeviceTensor<Memory> one_token, int64_t ids_per_slot)
+              std::vector<Memory> request_tables, Memory shown, HostDeviceTensor<Memory> one_token,
+              int64_t ids_per_slot)
       : Buffers(std::move(ring), layout, std::move(allocate_host), std::move(config),
                 std::move(device)),
         limits_(limits),
@@ -58,7 +58,7 @@ class StepBuffers : public Buffers {
     refuse_in_capture();
     read_lengths(phase, input_lengths, prefix_lengths);
     read_blocks(request_indices, block_ids, block_ids_by_group);
-    checker_.check(next_);
+    checker_.check(next_, step_);
     upload();
     return std::make_unique<Inputs>(Inputs::Kind::Step, self, *this, phase, step_.totals);
   }
@@ -176,7 +176,9 @@ class StepBuffers : public Buffers {
         on_device = one_token_start(one_token_.device, buffer.id);
       } else {
         void*& start = targets.start[static_cast<int>(buffer.id)];
-        if (buffer.group == 0) start = slot.take(bytes * (field.by_group() ? groups() : 1));
+        start =
+            targets.start[static_cast<int>(first_with_values_of(buffer.id, step_.one_token_each))];
+        if (start == nullptr) start = slot.take(bytes * (field.by_group() ? groups() : 1));
         on_host = static_cast<char*>(start) + buffer.group * bytes;
         on_device = slot.staged(on_host);
       }
@@ -210,7 +212,8 @@ class StepBuffers : public Buffers {
       const int64_t end_row = std::min(to - group * rows, rows);
       if (rows > 0 && first_row >= end_row) continue;
       int32_t* const own = entries + (group * rows + first_row - from);
-      if (step_.stateful) std::copy_n(step_.request_indices.data() + first_row, end_row - first_row, own);
+      if (step_.stateful)
+        std::copy_n(step_.request_indices.data() + first_row, end_row - first_row, own);
       // Whoever has a group's last row also empties the rows after it.
       slot.add(gather_job(group, slot.staged(own), first_row,
                           end_row == rows ? limits_.max_batch_size : end_row));
@@ -230,7 +233,9 @@ class StepBuffers : public Buffers {
   }
 
   GatherJob gather_job(int group, const char* entries, int64_t first_row, int64_t end_row) {
-    const auto ints = [](const Memory& memory) { return reinterpret_cast<int32_t*>(memory.data()); };
+    const auto ints = [](const Memory& memory) {
+      return reinterpret_cast<int32_t*>(memory.data());
+    };
     return {reinterpret_cast<const int32_t*>(entries),
             first_row,
             end_row,

@@ -8,8 +8,9 @@ using attn_inputs::aten::PyAttentionInputs;
 PyAttentionInputs prefill(const at::Tensor& lengths, const std::vector<at::Tensor>& tables,
                           const std::string& device) {
   const auto with_twin = [&](const at::Tensor& host) {
-    return attn_inputs::aten::HostDeviceTensor{host, host.to(at::Device(device), host.scalar_type(),
-                                                             /*non_blocking=*/false, /*copy=*/true)};
+    return attn_inputs::aten::HostDeviceTensor{host,
+                                               host.to(at::Device(device), host.scalar_type(),
+                                                       /*non_blocking=*/false, /*copy=*/true)};
   };
   PyAttentionInputs inputs;
   inputs.input_lengths = with_twin(lengths);

@@ -46,9 +46,6 @@ class QueuedLink:
             self.on_wait()
         return not self.queue
 
-    def capturing(self):
-        return False
-
     def guard(self, tensor):
         pass
 

@@ -59,9 +59,10 @@ class StepChecker {
   StepChecker(Limits limits, BlockStore& store)
       : limits_(limits), store_(store), repeats_(largest_index(store)) {}
 
-  void check(Step& step) {
+  // `previous` has passed already.
+  void check(Step& step, const Step& previous) {
     check_lengths(step);
-    if (step.stateful) check_requests(step);
+    if (step.stateful) check_requests(step, previous);
     const size_t groups = store_.groups().size();
     step.changes.clear();
     step.unsynced_ids = 0;
@@ -73,7 +74,8 @@ class StepChecker {
           std::max(step.written_blocks.size(), written + most + 2 * step.totals.rows));
       int32_t* const first = step.written_blocks.data() + written;
       const size_t count =
-          (step.stateful ? check_stored(step, group, first) : check_given(step, group, first)) - first;
+          (step.stateful ? check_stored(step, group, first) : check_given(step, group, first)) -
+          first;
       const size_t repeat = repeats_.find(first, count);
       if (repeat < count) refuse_shared_block(step, group, first, repeat);
       written += count;
@@ -89,8 +91,8 @@ class StepChecker {
 
   Range check_each(const char* name, const Ints& lengths) const {
     return check_range(lengths.data(), lengths.size(), 0, limits_.max_seq_len, [&](size_t row) {
-      refuse("row ", row, ": ", name, " is ", lengths[row], ", outside 0 to max_seq_len=",
-             limits_.max_seq_len);
+      refuse("row ", row, ": ", name, " is ", lengths[row],
+             ", outside 0 to max_seq_len=", limits_.max_seq_len);
     });
   }
 
@@ -128,8 +130,8 @@ class StepChecker {
         refuse("row ", row, ": padding_offset is ", offset, ", above int32's ", kMaxInt32);
       }
       if ((tokens += input) > limits_.max_tokens) {
-        refuse("row ", row, ": the step's ", step.totals.tokens, " tokens pass max_tokens=",
-               limits_.max_tokens, " here");
+        refuse("row ", row, ": the step's ", step.totals.tokens,
+               " tokens pass max_tokens=", limits_.max_tokens, " here");
       }
       if ((kv_tokens += prefix + input) > kMaxInt32) {
         refuse("row ", row, ": kv_lengths sum to ", kv_tokens, ", above int32's ", kMaxInt32);
@@ -137,11 +139,12 @@ class StepChecker {
     }
   }
 
-  void check_requests(const Step& step) {
+  void check_requests(const Step& step, const Step& previous) {
     const Ints& requests = step.request_indices;
     if (requests.size() != step.input_lengths.size()) {
       refuse("the step has ", step.totals.rows, " rows, but request_indices has ", requests.size());
     }
+    if (previous.stateful && requests == previous.request_indices) return;
     const int32_t limit = store_.max_requests();
     check_range(requests.data(), requests.size(), 0, limit - 1, [&](size_t row) {
       refuse("row ", row, ": request index ", requests[row], " is outside 0 to ", limit - 1,

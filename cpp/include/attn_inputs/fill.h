@@ -102,6 +102,13 @@ constexpr bool follows_from_inputs(Field field) {
          field == Field::batch_id_per_token || field == Field::padding_offset;
 }
 
+// An earlier field that holds the same values in this step, or else `field`. Both can be filled
+// in one place: writing pinned memory is most of what a row costs.
+constexpr Field first_with_values_of(Field field, bool one_token_each) {
+  if (field == Field::sequence_lengths) return Field::prefix_lengths;
+  return field == Field::sequence_lengths_plus_1 && one_token_each ? Field::kv_lengths : field;
+}
+
 // These two write the 1-D fields of a step that `StepChecker` has passed.
 ATTN_INPUTS_VECTORIZED inline void fill_from_inputs(const Step& step,
                                                     const FillTargets& targets) noexcept {
