@@ -33,9 +33,10 @@ class StaticBuffers : public Buffers {
     if (source.buffers) source.buffers->ring().share_with_current_stream();
 
     begin_step();
-    remember_builder(source);
     add_tables(slot);
     add_flat_fields(slot);
+    keep_host_tables(source);
+    if (source.buffers) ring().keep(source.owner);
     for (Load& load : loads_) {
       if (load.device.owner) ring().keep(load.device.owner);
       load = {};
@@ -57,7 +58,6 @@ class StaticBuffers : public Buffers {
   struct State {
     bool captured[kPhaseCount] = {};
     int64_t rows = 0, columns = 0;  // the part of a table that may hold ids
-    py::object host_table;
   };
   struct Load {
     Source host, device;
@@ -197,14 +197,6 @@ class StaticBuffers : public Buffers {
     if (!same) refuse("the source's kv_cache_layer_to_group is not the config's layer_to_group");
   }
 
-  void remember_builder(const Inputs& source) {
-    const bool built = source.kind == Inputs::Kind::Step;
-    builder_ = built ? source.buffers : nullptr;
-    builder_owner_ = built ? source.owner : py::object();
-    builder_step_ = source.step;
-    builder_rows_ = source.totals.rows;
-  }
-
   // Packs host values into the slot, and returns where they lie there.
   static Strided pack(const Strided& values, int64_t item_bytes, char* room) {
     run_copy({values.data, room, item_bytes, values.rows, values.columns, values.row_stride,
@@ -222,11 +214,6 @@ class StaticBuffers : public Buffers {
       // Until the last upload is launched, both the old and the new ids may be there.
       state.rows = std::max(state.rows, table.rows);
       state.columns = std::max(state.columns, table.columns);
-      state.host_table = load.host.owner;
-      const bool built = builder_ && load.chosen();
-      buffer.host_kind = built || load.host.owner ? Buffer::Host::Callback
-                         : load.device            ? Buffer::Host::Unknown
-                                                  : Buffer::Host::Values;
       add_table(slot, buffer, table, !load.device, room);
     }
   }
@@ -284,22 +271,32 @@ class StaticBuffers : public Buffers {
     }
   }
 
-  // Tables are large and their host side is seldom wanted, so it is read from the source on demand.
+  // Tables are large and their host side is seldom wanted, so it is kept only once it has been.
+  void keep_host_tables(const Inputs& source) {
+    for (Buffer& buffer : buffers_) {
+      const Load& load = load_of(buffer);
+      if (!buffer.field().is_table() || !load.chosen()) continue;
+      if (source.kind != Inputs::Kind::Step && !load.host) {
+        buffer.host_kind = Buffer::Host::Unknown;
+      } else if (!buffer.host) {
+        buffer.host_kind = Buffer::Host::Callback;
+      } else {
+        buffer.host_values = (load.host ? load.host : load.device).values;
+        if (!load.host) {  // a builder's, laid out as its device side is
+          Buffer& theirs = *source.buffers->find(buffer.id, buffer.group);
+          buffer.host_values.data = source.buffers->host_data(theirs, source.totals.rows);
+        }
+        host_data(buffer, 0);
+      }
+    }
+  }
+
+  // The first read ever. The source may have changed since, so only the device still knows.
   int64_t write_host_table(Buffer& buffer, char* out) override {
-    const char* const name = buffer.field().name.host;
-    if (builder_ == nullptr) {
-      const py::object& table = state_of(buffer).host_table;
-      const Strided values = SourceFinder::in_tensor(table, buffer, Side::Host).values;
-      check_fit(buffer, values);
-      return write_host_values(buffer, values, out);
-    }
-    if (builder_->step() != builder_step_) {
-      refuse<ExpiredInputsError>(name, " is read from the inputs last given to copy_from, and ",
-                                 "their builder has built another step since");
-    }
-    Buffer& theirs = *builder_->find(buffer.id, buffer.group);
-    const char* const table = builder_->host_data(theirs, builder_rows_);
-    return write_host_values(buffer, {table, builder_rows_, theirs.width, theirs.width}, out);
+    const int64_t rows = state_of(buffer).rows;
+    const py::object table = device_view(buffer, rows).attr("cpu")();
+    const char* const values = describe(table, buffer.field().name.host).data;
+    return write_host_values(buffer, {values, rows, buffer.width, buffer.width}, out);
   }
 
   int64_t ids_per_slot_;
@@ -309,11 +306,6 @@ class StaticBuffers : public Buffers {
   std::vector<HandedOut> handed_out_;
   size_t next_checked_ = 0;
   bool check_every_view_ = false;
-
-  // Of the last source, if a builder made it.
-  Buffers* builder_ = nullptr;
-  py::object builder_owner_;
-  int64_t builder_step_ = 0, builder_rows_ = 0;
 };
 
 }  // namespace attn_inputs::bindings

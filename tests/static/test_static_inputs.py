@@ -3,7 +3,6 @@ import torch
 
 from attn_inputs import (
     CacheGroup,
-    ExpiredInputsError,
     InputsBuilder,
     PyAttentionInputs,
     StaticInputs,
@@ -188,13 +187,16 @@ def test_a_step_loaded_between_warm_up_and_capture_is_planned():
     assert seen == [[0, 0, 0], [11, 2, 6]]
 
 
-def test_a_builders_host_table_is_never_shown_from_a_later_step():
-    builder, static = InputsBuilder(small_config()), StaticInputs(small_config())
-    static.copy_from(builder.decode([0], block_ids=[[1]]))
-    builder.decode([1], block_ids=[[2]])
-    assert static.view(1, 1).kv_lengths.tolist() == [1]
-    with pytest.raises(ExpiredInputsError, match="kv_cache_block_id"):
-        _ = static.view(1, 1).kv_cache_block_id
+@pytest.mark.parametrize("source", ["built", "both sides", "host"])
+def test_host_sides_show_what_was_loaded_whatever_the_source_does_next(device, source):
+    builder, static = InputsBuilder(small_config(device)), StaticInputs(small_config(device))
+    view = static.view(1, 1)
+    for block in (1, 2):  # a host table's first read, and a later one
+        loaded = SOURCES[source](builder.decode([block], block_ids=[[block]]))
+        static.copy_from(loaded)
+        loaded.kv_cache_block_id.numpy()[:] = loaded.prefix_lengths.numpy()[:] = 9
+        builder.decode([0], block_ids=[[9]])
+        assert view.prefix_lengths.item() == view.kv_cache_block_id.sum() == block
 
 
 @pytest.mark.gpu
