@@ -7,76 +7,119 @@ from collections.abc import Sequence
 from attn_inputs.analysis.model import Kind, Type
 from attn_inputs.analysis.reference import Form, Reference
 from attn_inputs.analysis.source import Node
-from attn_inputs.analysis.syntax import as_call, indexed, last_name, statement_of
+from attn_inputs.analysis.syntax import TEXT, as_call, indexed, last_name, statement_of
 from attn_inputs.analysis.targets import Standing, Target, Targets, Verdict, undecided
 
-# A strong sign is enough alone; weak ones count 1 each.
+# The weights of a reference's signs must add up to this.
 _ENOUGH = 3
 _MANY_USES = 5
 _MANY_FUNCTIONS = 3
+_NEARBY_BYTES = 20_000
+Signs = dict[str, int]
 
 
-class Assumptions:
-    """Learns from the references that types did settle."""
+def settle_unknown(targets: Targets, references: Sequence[Reference]) -> None:
+    """Gives a verdict to each reference that types left open."""
+    evidence = _Evidence(targets)
+    unknown = [reference for reference in references if reference.standing is Standing.UNKNOWN]
+    learned = [reference for reference in references if reference.standing is not Standing.UNKNOWN]
+    # What the first round assumes shows the second more of the names that a target goes by.
+    for _ in range(2):
+        for reference in learned:
+            evidence.learn(reference)
+        verdicts = {reference: evidence.weigh(reference) for reference in unknown}
+        learned = [reference for reference in unknown if verdicts[reference].target]
+        unknown = [reference for reference in unknown if not verdicts[reference].target]
+        for reference in learned:
+            reference.verdict = verdicts[reference]
+    for reference in unknown:
+        reference.verdict = verdicts[reference]
 
-    def __init__(self, targets: Targets, references: Sequence[Reference]) -> None:
+
+class _Evidence:
+    def __init__(self, targets: Targets) -> None:
         self._targets = targets
         self._uses: Counter[tuple[Target, str]] = Counter()
+        self._languages: set[tuple[Target, str]] = set()
+        # The functions in which a variable of some name holds a target.
         self._holders: dict[tuple[Target, str], set[Node | None]] = defaultdict(set)
+        # By field name: the other classes that have it, and the variables that hold those.
         self._rivals: dict[str, dict[Type, None]] = defaultdict(dict)
-        self._rival_holders: set[tuple[str, str]] = set()
-        for reference in references:
-            self._learn(reference)
+        self._rival_holders: dict[str, set[str]] = defaultdict(set)
 
-    def _learn(self, reference: Reference) -> None:
-        holder = _holder_name(reference.receiver)
+    def learn(self, reference: Reference) -> None:
+        holder, name = _holder_name(reference.receiver), reference.name
         if reference.target and reference.form is Form.CODE:
-            self._uses[reference.target, reference.name] += 1
-            self._holders[reference.target, holder].add(
-                reference.node.enclosing("function_definition")
+            self._uses[reference.target, name] += 1
+            # A name in a C++ string is how Python gets to see the field.
+            is_exposed = reference.node.kind in TEXT
+            self._languages.add(
+                (reference.target, "python" if is_exposed else reference.source.language)
             )
-        elif reference.standing in (Standing.OTHER, Standing.FOREIGN) and reference.verdict.rivals:
-            self._rivals[reference.name].update(dict.fromkeys(reference.verdict.rivals))
-            self._rival_holders.add((reference.name, holder))
+            function = reference.node.enclosing("function_definition")
+            self._holders[reference.target, holder].add(function)
+        elif reference.verdict.rivals:
+            self._rivals[name].update(dict.fromkeys(reference.verdict.rivals))
+            self._rival_holders[name].update({holder} - {"", "self", "cls"})
 
-    def settle(self, reference: Reference) -> Verdict:
+    def weigh(self, reference: Reference) -> Verdict:
         candidates = [target for target in self._targets.all if target.follows(reference.name)]
         weighed = [(target, self._signs(reference, target)) for target in candidates]
         likely = [(target, signs) for target, signs in weighed if sum(signs.values()) >= _ENOUGH]
         if len({target.renames.get(reference.name) for target, _ in likely}) == 1:
             target, signs = likely[0]
-            return Verdict(Standing.ASSUMED, target, "; ".join(signs))
+            return Verdict(Standing.ASSUMED, target, "; ".join(s for s in signs if signs[s] > 0))
         if reference.verdict.rivals:
             return undecided(f"this {reference.verdict.rivals[0].name} may stand in for the type")
         subject = reference.receiver.text if reference.receiver else ""
         is_short = subject and len(subject) < 60 and "\n" not in subject
         return undecided(f"the type of {f'`{subject}`' if is_short else 'the object'} is not known")
 
-    def _signs(self, reference: Reference, target: Target) -> dict[str, int]:
+    def _signs(self, reference: Reference, target: Target) -> Signs:
         """Each reason to take the object for a `target`, with its weight."""
         name, targets = reference.name, self._targets
         used = _members_used(reference) - {name}
-        shared = used & targets.members(target)
-        if targets.is_described(target) and len(used - shared) > len(shared):
+        shared = used & targets.family_members(target)
+        if targets.is_described(target) and len(used - shared) > max(len(shared), 1):
             return {}
-        rivals = [t for t in self._rivals[name] if self._has_all(t, shared)]
-        signs = {}
-        if shared and not rivals:
-            listed = ", ".join(sorted(shared)[:_ENOUGH])
-            signs[f"the object also has {target.name}'s {listed}"] = len(shared)
+        rivals = [rival for rival in self._rivals[name] if self._has_all(rival, shared)]
+        is_reachable = (
+            target,
+            reference.source.language,
+        ) in self._languages or not targets.definitions[target]
+        if not is_reachable and len(shared) < _ENOUGH:
+            return {}
+        listed = ", ".join(sorted(shared)[:_ENOUGH])
+        return {
+            f"the object also has {target.name}'s {listed}": 0 if rivals else len(shared),
+            f"objects of that name are a {target.name}": self._naming(reference, target, rivals),
+            f"no other class here fits `{name}`": self._uniqueness(reference, target, rivals),
+            "it has members that the type lacks": -len(used - shared)
+            if targets.is_described(target)
+            else 0,
+        }
+
+    def _naming(self, reference: Reference, target: Target, rivals: list[Type]) -> int:
         holder = _holder_name(reference.receiver)
-        functions = len(self._holders[target, holder]) if len(holder) > 1 else 0
-        is_named_after = holder == target.name.lower().replace("_", "")
-        if (functions or is_named_after) and not (rivals and (name, holder) in self._rival_holders):
-            is_strong = functions >= _MANY_FUNCTIONS and (not rivals or len(holder) > 3)
-            signs[f"objects of that name are a {target.name} elsewhere"] = (
-                _ENOUGH if is_strong else 1 + is_named_after
-            )
-        if targets.definitions[target] and not rivals:
-            is_strong = self._uses[target, name] >= _MANY_USES and not reference.verdict.rivals
-            weight = _ENOUGH if is_strong and is_distinctive(name) else 1
-            signs[f"no other class here fits `{name}`"] = weight
-        return signs
+        rival_names = {_plain(rival.name) for rival in rivals}
+        if rivals and holder in self._rival_holders[reference.name] | rival_names:
+            return 0
+        if holder in {_plain(type_.name) for type_ in self._targets.family(target)}:
+            return _ENOUGH
+        functions = len(self._holders[target, holder]) if holder not in ("", "self") else 0
+        if functions >= _MANY_FUNCTIONS and (not rivals or len(holder) > 3):
+            return _ENOUGH
+        abbreviates = len(holder) > 8 and re.search(".*".join(holder[:40]), _plain(target.name))
+        return 2 if abbreviates else int(functions > 0 and len(holder) > 1)
+
+    def _uniqueness(self, reference: Reference, target: Target, rivals: list[Type]) -> int:
+        name = reference.name
+        # A class that is only seen using the name on itself is less likely to be read from outside.
+        if not self._targets.definitions[target] or (rivals and self._rival_holders[name]):
+            return 0
+        if self._uses[target, name] < _MANY_USES or reference.verdict.rivals:
+            return int(not rivals)
+        return 1 + is_distinctive(name) + (not rivals)
 
     def _has_all(self, rival: Type, names: set[str]) -> bool:
         return rival.node is None or all(self._targets.program.find_member(rival, n) for n in names)
@@ -87,11 +130,15 @@ def is_distinctive(name: str) -> bool:
     return not re.fullmatch("[A-Za-z][a-z]*", name)
 
 
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
 def _holder_name(receiver: Node | None) -> str:
     while receiver and (inner := indexed(receiver)):
         receiver = inner
     call = as_call(receiver) if receiver else None
-    return (call.name if call else last_name(receiver)).lower().replace("_", "")
+    return _plain(call.name if call else last_name(receiver))
 
 
 def _members_used(reference: Reference) -> set[str]:
@@ -99,11 +146,12 @@ def _members_used(reference: Reference) -> set[str]:
     receiver = reference.receiver
     if receiver is None:
         pairs = reference.node.enclosing("initializer_list") or reference.node
-        return set(re.findall(r"[{,]\s*\.(\w+)", pairs.text))
+        return set(re.findall(r"[{,]\s*\.(\w+)", pairs.text[:_NEARBY_BYTES]))
     bags = (t.node for t in reference.verdict.rivals if t.kind is Kind.BAG and t.node)
     given = {name for bag in bags if (call := as_call(bag)) for name in call.keywords}
     scope = receiver.enclosing("function_definition") or statement_of(receiver)
-    start, end = max(scope.start, receiver.start - 20_000), min(scope.end, receiver.end + 20_000)
+    start = max(scope.start, receiver.start - _NEARBY_BYTES)
+    end = min(scope.end, receiver.end + _NEARBY_BYTES)
     subject = re.escape(receiver.source.data[receiver.start : receiver.end][:200])
     access = re.compile(rb"%b(?<![\w.>]%b)(?:\.|->)(?!__)(\w+)" % (subject, subject))
     return given | {name.decode() for name in access.findall(receiver.source.data, start, end)}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from attn_inputs.analysis.corpus import Context
+from attn_inputs.analysis import search
 from attn_inputs.analysis.model import Binding, Declares, Kind, Type, Types, instances, union
 from attn_inputs.analysis.python.scopes import is_variadic, self_of
 from attn_inputs.analysis.source import Node
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 # Callers are looked for in the files nearest to the function.
 _MAX_CALLER_FILES = 12
 _MAX_CALLERS = 60
-_CALLED = Context(("", r"\s*[(<\[]"))
 _CALLED_ON_INSTANCES = ("__call__", "forward", "operator()")
 
 
@@ -110,6 +109,6 @@ class Calls:
     def named(self, name: str, near: Node) -> Iterator[Call]:
         """The calls of anything spelled `name`, in the nearest files."""
         language, path = near.source.language, near.source.path
-        sources = self._program.corpus.matching(name, _CALLED, language, path)
+        sources = self._program.corpus.matching(name, search.CALLED, language, path)
         for source in dict.fromkeys([near.source, *islice(sources, _MAX_CALLER_FILES)]):
             yield from filter(None, (call_of(named_by(node)) for node in source.words(name)))

@@ -2,55 +2,24 @@
 
 import codecs
 import mmap
+import operator
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from attn_inputs.analysis.errors import RefusedFileError
-from attn_inputs.analysis.source import WORD_BYTES, Source
+from attn_inputs.analysis.search import Context, Heads, words_in
+from attn_inputs.analysis.source import Source
 from attn_inputs.analysis.tree import Language, Tree
 
 MAX_FILE_BYTES = 4 << 20
 # Indexing every word costs about as much as this many scans.
 _SCANS_BEFORE_INDEXING = 40
-_CONTEXT_BYTES = 100
-_BLOCK_BYTES = 1 << 15
-_WORDS_ONLY = bytes(byte if byte in WORD_BYTES else 32 for byte in range(256))
+_LARGE_BYTES = 1 << 16
 _WIDE_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-
-
-class Context:
-    """Patterns for what stands before a word on its line, and after it. Any one pair will do."""
-
-    def __init__(self, *pairs: tuple[str, str]) -> None:
-        self._pairs = [
-            (re.compile(rf"(?:{before})\Z".encode()), re.compile(rf"(?!\w)(?:{after})".encode()))
-            for before, after in pairs
-        ]
-
-    def holds(self, word: str, text: bytes) -> bool:
-        needle, start = word.encode(), -1
-        while (start := text.find(needle, start + 1)) >= 0:
-            for before, after in self._pairs:
-                if text[start - 1] not in WORD_BYTES and after.match(text, start + len(needle)):
-                    earliest = max(start - _CONTEXT_BYTES, 0)
-                    if before.search(
-                        text, max(text.rfind(b"\n", earliest, start), earliest), start
-                    ):
-                        return True
-        return False
-
-
-ANYWHERE = Context(("", ""))
-CLASS_HEAD = Context(
-    (
-        r"\b(?:class|struct|union)\s[\w :()\[\]]*",
-        r"(?:<[^;{]{0,200}>)?\s*(?:final\b|[{(\[]|:(?!:))",
-    ),
-    (r"\}\s*", r"\s*[;,]"),
-)
 
 
 class Corpus:
@@ -63,13 +32,12 @@ class Corpus:
         # A letter of each word that no table of numbers holds.
         self._anchors = {
             b"_" if b"_" in word else word.strip(b"0123456789abcdefx")[:1] for word in self._wanted
-        } | {b";", b"("}
+        } | {b";"}
         self._texts: dict[Language, dict[Path, bytes]] = {"python": {}, "cpp": {}}
         self._sources: dict[Path, Source | None] = {}
         self._scans: Counter[Language] = Counter()
-        self._indexes: dict[Language, dict[bytes, list[Path]]] = {}
+        self._indexes: dict[tuple[Language, object], dict[bytes, list[Path]]] = {}
         self._matches: dict[tuple[str, Context, Language], list[Path]] = {}
-        self._holders: dict[tuple[str, Language], list[Path]] = {}
         for path, language in tree.files.items():
             try:
                 self._texts[language][path] = self._searchable(path)
@@ -98,7 +66,9 @@ class Corpus:
         return self._sources[path]
 
     def mentions(self, word: str) -> bool:
-        return any(self._holding(word, language) for language in self._texts)
+        return any(
+            word.encode() in text for texts in self._texts.values() for text in texts.values()
+        )
 
     def holding_any(self, words: Collection[str]) -> list[Source]:
         """The files with any of `words` as a whole word."""
@@ -113,41 +83,43 @@ class Corpus:
         return [source for path in sorted(paths) if (source := self.source(path))]
 
     def matching(
-        self, word: str, context: Context, language: Language, near: Path
+        self, word: str, how: Context | Heads, language: Language, near: Path
     ) -> Iterator[Source]:
-        """The files that hold `word` in that context, those nearest to `near` first."""
-        key = (word, context, language)
-        if key not in self._matches:
-            texts = self._texts[language]
-            self._matches[key] = [
-                p for p in self._holding(word, language) if context.holds(word, texts[p])
-            ]
-        nearest = sorted(self._matches[key], key=lambda path: remoteness(path, near))
-        return filter(None, map(self.source, nearest))
+        """The files that hold `word` in that way, those nearest to `near` first."""
+        needle, texts = word.encode(), self._texts[language]
+        if isinstance(how, Heads):
+            paths = self._index(language, how.names_in).get(needle, [])
+        else:
+            if (word, how, language) not in self._matches:
+                holders = self._holding(needle, language)
+                self._matches[word, how, language] = [
+                    p for p in holders if how.holds(needle, texts[p])
+                ]
+            paths = self._matches[word, how, language]
+        return filter(
+            None, map(self.source, sorted(paths, key=lambda path: remoteness(path, near)))
+        )
 
-    def _holding(self, word: str, language: Language) -> list[Path]:
-        if (word, language) not in self._holders:
-            self._scans[language] += 1
-            needle = word.encode()
-            if self._scans[language] > _SCANS_BEFORE_INDEXING:
-                paths = self._index(language).get(needle, [])
-            else:
-                paths = [path for path, text in self._texts[language].items() if needle in text]
-            self._holders[word, language] = paths
-        return self._holders[word, language]
+    def _holding(self, needle: bytes, language: Language) -> list[Path]:
+        self._scans[language] += 1
+        if self._scans[language] > _SCANS_BEFORE_INDEXING:
+            return self._index(language, words_in).get(needle, [])
+        return [path for path, text in self._texts[language].items() if needle in text]
 
-    def _index(self, language: Language) -> dict[bytes, list[Path]]:
-        if language not in self._indexes:
-            index = self._indexes[language] = defaultdict(list)
+    def _index(
+        self, language: Language, reader: Callable[[bytes], set[bytes]]
+    ) -> dict[bytes, list[Path]]:
+        if (language, reader) not in self._indexes:
+            index = self._indexes[language, reader] = defaultdict(list)
             for path, text in self._texts[language].items():
-                for word in set(text.translate(_WORDS_ONLY).split()):
+                for word in reader(text):
                     index[word].append(path)
-        return self._indexes[language]
+        return self._indexes[language, reader]
 
     def _searchable(self, path: Path) -> bytes:
         with open(path, "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
-            if size > 4 * _BLOCK_BYTES:
+            if size > _LARGE_BYTES:
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
                     return self._searchable_large(path, mapped)
             text = file.read()
@@ -157,17 +129,25 @@ class Corpus:
     def _searchable_large(self, path: Path, text: mmap.mmap) -> bytes:
         """Generated tables of numbers can be most of a tree's bytes, so they are dropped."""
         self._refuse_wide(path, text)
-        blocks = (
-            text[max(start - 256, 0) : start + _BLOCK_BYTES + 256]
-            for start in range(0, len(text), _BLOCK_BYTES)
-            if any(text.find(anchor, start, start + _BLOCK_BYTES) >= 0 for anchor in self._anchors)
+        fine = (
+            start
+            for coarse in self._blocks_of_code(text, 0, len(text), 1 << 15)
+            for start in self._blocks_of_code(text, coarse, coarse + (1 << 15), 1 << 11)
         )
+        blocks = (text[max(start - 128, 0) : start + (1 << 11) + 128] for start in fine)
         if len(text) <= MAX_FILE_BYTES:
             return b"\n".join(blocks)
         if any(word in block for block in blocks for word in self._wanted):
             cause = f"{len(text):,} bytes is past the limit of {MAX_FILE_BYTES >> 20} MiB a file"
             raise RefusedFileError(path, cause)
         return b""
+
+    def _blocks_of_code(self, text: mmap.mmap, start: int, end: int, size: int) -> Iterator[int]:
+        for block in range(start, end, size):
+            for anchor in self._anchors:
+                if text.find(anchor, block, block + size) >= 0:
+                    yield block
+                    break
 
     def _refuse_wide(self, path: Path, text: bytes | mmap.mmap) -> None:
         encoding = _WIDE_MARKS.get(text[:2])
@@ -177,5 +157,5 @@ class Corpus:
 
 def remoteness(path: Path, near: Path) -> tuple[int, bool, int]:
     """Sorts first the paths that share the most folders with `near`, then its stem."""
-    shared = len(os.path.commonprefix([path.parts[:-1], near.parts[:-1]]))
+    shared = sum(takewhile(bool, map(operator.eq, path.parts[:-1], near.parts[:-1])))
     return -shared, path.stem != near.stem, len(path.parts)

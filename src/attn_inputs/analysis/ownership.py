@@ -1,5 +1,6 @@
 """Decides whose member a name is, from the types of the object that it is read on."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 
@@ -15,6 +16,7 @@ from attn_inputs.analysis.syntax import (
 from attn_inputs.analysis.targets import OTHER, Standing, Target, Targets, Verdict, undecided
 
 _MAX_CREATIONS = 8
+_MACRO_CALL = re.compile(r"\n\s*[A-Z][A-Z0-9_]+\(")
 UNKNOWN = Verdict(Standing.UNKNOWN)
 
 
@@ -52,12 +54,25 @@ class Ownership:
         """A class that lacks the member may be a base or a proxy, or wrongly inferred."""
         if type_.kind in (Kind.VARIABLE, Kind.EXTERNAL):
             return True
-        if type_.kind is not Kind.INSTANCE or type_.node is None:
+        if type_.kind is not Kind.INSTANCE:
+            return False
+        if type_.node is None:
+            # An unfamiliar generic may be a mere wrapper of its argument.
+            is_familiar = type_.name.islower() or type_.name in ("List", "Dict", "Set", "Tuple")
+            return not is_familiar and self.targets.among(union(type_.arguments)) is not None
+        if type_.node.source.language == "cpp" and self._is_partly_hidden(type_):
             return False
         return (
             type_.node.source.language == "cpp"
             or self.targets.derives_from(type_)
             or self.program.find_member(type_, "__getattr__") is not None
+        )
+
+    def _is_partly_hidden(self, type_: Type) -> bool:
+        """Whether a macro, or a base from outside the tree, may give the class more members."""
+        return any(
+            t.kind is Kind.INSTANCE and (t.node is None or _MACRO_CALL.search(t.node.text))
+            for t in self.program.lineage(type_)
         )
 
     def _imitated(self, type_: Type, name: str) -> Target | None:
@@ -68,7 +83,7 @@ class Ownership:
 
         def find() -> Target | None:
             if type_.kind is Kind.BAG:
-                return self._expected_of([node], name, is_bag=True)
+                return self._expected_of([node], name, type_)
             if type_.kind not in (Kind.INSTANCE, Kind.CLASS):
                 return None
             if any(base.name == "Protocol" for base in self.program.python.bases(node)):
@@ -79,15 +94,14 @@ class Ownership:
             made = (
                 c.node for c in calls if any(t.node is node for t in self.program.types(c.callee))
             )
-            return self._expected_of(islice(made, _MAX_CREATIONS), name, is_bag=False)
+            return self._expected_of(islice(made, _MAX_CREATIONS), name, type_)
 
         return self.program.once(("imitated", node, name), None, find)
 
     def _could_imitate(self, type_: Type, name: str) -> bool:
         """A fake has mostly the target's members, or says in its name what it is."""
         own = {member for member in self.program.members(type_) if not member.startswith("_")}
-        says_so = any(word in type_.name.lower() for word in ("fake", "mock", "stub", "dummy"))
-        return says_so or any(
+        return _is_plain_fake(type_) or any(
             2 * len(own & self.targets.members(target)) >= len(own)
             for target in self.targets.all
             if target.follows(name)
@@ -98,19 +112,17 @@ class Ownership:
         fitting = (t for t in self.targets.all if wanted <= self.targets.members(t))
         return next((target for target in fitting if target.follows(name)), None)
 
-    def _expected_of(self, creations: Iterable[Node], name: str, is_bag: bool) -> Target | None:
-        for creation in creations:
-            for node, nesting in destinations(self.program, Place(creation)):
-                expected = self.expected_at(node, name)
-                for _ in nesting:
-                    expected = union(argument for t in expected for argument in t.arguments)
-                # A place that is declared to take this class too expects no imitation.
-                own = {t.node for t in self.program.types(creation)}
-                if is_bag or own.isdisjoint(t.node for t in expected):
-                    if target := next(
-                        filter(None, (self.targets.owning(t, name) for t in expected)), None
-                    ):
-                        return target
+    def _expected_of(self, creations: Iterable[Node], name: str, imitator: Type) -> Target | None:
+        places = (place for node in creations for place in destinations(self.program, Place(node)))
+        for node, nesting in places:
+            expected = self.expected_at(node, name)
+            for _ in nesting:
+                expected = union(argument for t in expected for argument in t.arguments)
+            # A place that takes a real class beside the target expects no imitation.
+            if _is_plain_fake(imitator) or imitator.node not in (t.node for t in expected):
+                owning = (self.targets.owning(type_, name) for type_ in expected)
+                if target := next(filter(None, owning), None):
+                    return target
         return None
 
     def expected_at(self, node: Node, name: str) -> Types:
@@ -119,9 +131,9 @@ class Ownership:
         if parent.kind == "return_statement":
             function = parent.enclosing(*FUNCTIONS)
             return program.declared(function.child("return_type") if function else None)
-        if parent.kind in ("typed_parameter", "typed_default_parameter", "assignment"):
-            if declared := program.declared(parent.child("type")):
-                return declared
+        is_declaration = parent.kind in ("typed_parameter", "typed_default_parameter", "assignment")
+        if declared := program.declared(parent.child("type") if is_declaration else None):
+            return declared
         if node.kind == "attribute" and node.role == "left":
             return program.types(node)
         call = call_taking(node)
@@ -132,3 +144,7 @@ class Ownership:
             return union(program.member_types(t, last_name(parent.child("name"))) for t in classes)
         # Where the field is read on something that is also given the real thing.
         return program.types(node) if owner_of(parent) is node and last_name(parent) == name else ()
+
+
+def _is_plain_fake(type_: Type) -> bool:
+    return type_.kind is Kind.BAG or bool(re.search("(?i)fake|mock|stub|dummy", type_.name))

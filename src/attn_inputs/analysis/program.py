@@ -1,7 +1,7 @@
 """Type inference on demand, across files and across the two languages."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from attn_inputs.analysis import containers
 from attn_inputs.analysis.calls import Calls
@@ -57,11 +57,11 @@ class Program:
     def dialect(self, node: Node) -> Dialect:
         return self.python if node.source.language == "python" else self.cpp
 
-    def once(self, key: Hashable, unknown: Answer, compute: Callable[[], Answer]) -> Answer:
+    def once(self, key: Hashable, unknown: Any, compute: Callable[[], Answer]) -> Answer:
         """Remember an answer. A question that comes round to itself gets `unknown`."""
         if key not in self._answers:
             if self._chain > _MAX_CHAIN:
-                return unknown
+                return cast(Answer, unknown)
             self._answers[key] = unknown
             self._chain += 1
             try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from attn_inputs.analysis.assumptions import Assumptions
+from attn_inputs.analysis.assumptions import settle_unknown
 from attn_inputs.analysis.cpp.references import CppReferences
 from attn_inputs.analysis.errors import RefusedFileError
 from attn_inputs.analysis.ownership import Ownership
@@ -11,7 +11,7 @@ from attn_inputs.analysis.python.references import PythonReferences
 from attn_inputs.analysis.reference import Form, Meaning, Reference
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import TEXT, string_value
-from attn_inputs.analysis.targets import OTHER, Standing, Targets, undecided
+from attn_inputs.analysis.targets import OTHER, Targets, undecided
 
 # Wraps the loop over files, to show progress.
 Progress = Callable[[Sequence[Source]], Iterable[Source]]
@@ -30,19 +30,12 @@ class Survey:
                 found += sorted(self._read(source, names), key=lambda r: r.offset)
             except RefusedFileError as error:
                 corpus.refuse(error)
-        self.references = [r for r in found if r.source.path not in corpus.refused]
-        assumptions = Assumptions(targets, self.references)
-        for reference in self.references:
-            if reference.standing is Standing.UNKNOWN:
-                reference.verdict = assumptions.settle(reference)
-        self.prose = Prose(targets, self.references)
-        for reference in self.references:
+        settle_unknown(targets, found)
+        self.prose = Prose(targets, found)
+        for reference in found:
             if reference.form is not Form.CODE:
                 reference.verdict = self.prose.settle(reference)
-
-    def meaning_of_string(self, string: Node, name: str) -> Meaning | None:
-        language = self._python if string.source.language == "python" else self._cpp
-        return language.of_string(string, name)
+        self.references = [r for r in found if r.source.path not in corpus.refused]
 
     def _read(self, source: Source, names: list[str]) -> Iterator[Reference]:
         for name in names:
@@ -59,13 +52,11 @@ class Survey:
                     )
 
     def _meaning(self, node: Node, name: str, offset: int) -> Meaning | None:
+        language = self._python if node.source.language == "python" else self._cpp
         if node.kind in TEXT:
-            is_alone = (
-                node.end - node.start == len(name.encode()) and string_value(node.parent) == name
-            )
-            return self.meaning_of_string(node.parent, name) if is_alone else None
+            is_alone = node.end - node.start == len(name) and string_value(node.parent) == name
+            return language.of_string(node.parent, name) if is_alone else None
         if node.kind.endswith("identifier") and not node.children:
-            language = self._python if node.source.language == "python" else self._cpp
             return language.of_name(node) if node.text == name else Meaning(OTHER)
         return self._unparsed(node, name, offset)
 

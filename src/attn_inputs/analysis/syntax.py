@@ -71,8 +71,8 @@ def call_of(callee: Node) -> Call | None:
 
 
 def owner_of(node: Node) -> Node | None:
-    """`x` in `x.name` and `x->name`."""
-    if node.kind not in ACCESSES or node.operator.endswith("*"):
+    """`x` in `x.name` and `x->name`. The grammar reads `x->*pointer` as one with an error."""
+    if node.kind not in ACCESSES or node.operator.endswith("*") or node.of_kind("ERROR"):
         return None
     return node.child("object") or node.child("argument")
 

@@ -5,16 +5,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import product
 
-from attn_inputs.analysis import library
-from attn_inputs.analysis.corpus import CLASS_HEAD
+from attn_inputs.analysis import library, search
 from attn_inputs.analysis.cpp.lookup import enclosing_names
+from attn_inputs.analysis.cpp.pybind import exposed_names
 from attn_inputs.analysis.model import Kind, Type, Types, union
 from attn_inputs.analysis.program import Program
 from attn_inputs.analysis.python.imports import module_path
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import CLASSES, last_name, named_by
+from attn_inputs.analysis.tree import Language
 from attn_inputs.fields import FIELD_NAMES, OLD_NAMES, TYPE_NAME
+
+_MAX_FAMILY = 20
+_HEADS: tuple[tuple[Language, search.Heads], ...] = (
+    ("python", search.CLASSES["python"]),
+    ("cpp", search.CLASSES["cpp"]),
+    ("cpp", search.TYPEDEF_STRUCTS),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +78,32 @@ def undecided(reason: str) -> Verdict:
 class Targets:
     def __init__(self, program: Program, targets: Sequence[Target]) -> None:
         self.program, self.all = program, targets
+        self._other_names = {target: exposed_names(program, target.name) for target in targets}
         self.definitions = {target: self._find_definitions(target) for target in targets}
         self._members = {target: self._find_members(target) for target in targets}
 
     def members(self, target: Target) -> frozenset[str]:
         """Every member that the target is known to have, under its old and its new name."""
         return self._members[target]
+
+    def family(self, target: Target) -> Types:
+        """The target's definitions, and the nearest Python classes that derive from them."""
+
+        def find() -> Types:
+            found = list(self.definitions[target])
+            for type_ in found:
+                is_python = type_.node and type_.node.source.language == "python"
+                if is_python and len(found) < _MAX_FAMILY:
+                    found += [t for t in self.program.python.heirs(type_) if t not in found]
+            return tuple(found)
+
+        return self.program.once(("family", target), (), find)
+
+    def family_members(self, target: Target) -> frozenset[str]:
+        def find() -> frozenset[str]:
+            return self.members(target).union(*map(self.program.members, self.family(target)))
+
+        return self.program.once(("family members", target), frozenset(), find)
 
     def is_described(self, target: Target) -> bool:
         """Whether `members` is complete."""
@@ -87,7 +116,7 @@ class Targets:
             return None
         wanted = [target for target in self.all if target.follows(name)]
         for owner in program.lineage(type_):
-            if target := next((t for t in wanted if _is(owner, t)), None):
+            if target := next((t for t in wanted if self._is(owner, t)), None):
                 return target
             # In C++ a member hides its base's; in Python they are the same attribute.
             if (
@@ -103,7 +132,7 @@ class Targets:
         """The target that one of `types` is, or derives from."""
         lineage = union(map(self.program.lineage, types))
         classes = [t for t in lineage if t.kind in (Kind.INSTANCE, Kind.CLASS, Kind.EXTERNAL)]
-        return next((target for target in self.all for t in classes if _is(t, target)), None)
+        return next((target for target in self.all for t in classes if self._is(t, target)), None)
 
     def derives_from(self, type_: Type) -> bool:
         """Whether a variable declared as `type_` may hold a target."""
@@ -118,15 +147,25 @@ class Targets:
                 return target
         return None
 
+    def _is(self, type_: Type, target: Target) -> bool:
+        if type_.name != target.name:
+            return type_.name in self._other_names[target]
+        # Python may know a C++ class by its bare name only.
+        is_stub = type_.node and type_.node.source.path.suffix == ".pyi" and "::" in target.type
+        if type_.node is None or is_stub:
+            return True
+        around = iter(_qualifiers(type_.node) if len(target.path) > 1 else ())
+        return all(part in around for part in target.path[:-1])
+
     def _find_definitions(self, target: Target) -> Types:
         corpus = self.program.corpus
-        found = (
-            type_
-            for language in ("python", "cpp")
-            for source in corpus.matching(target.name, CLASS_HEAD, language, corpus.tree.root)
-            for type_ in self.program.once((source, target), [], partial(_defined, target, source))
-        )
-        return tuple(type_ for type_ in found if _is(type_, target))
+        found: list[Type] = []
+        for name, (language, heads) in product(
+            (target.name, *sorted(self._other_names[target])), _HEADS
+        ):
+            for source in corpus.matching(name, heads, language, corpus.tree.root):
+                found += self.program.once((source, name), [], partial(_defined, name, source))
+        return tuple(type_ for type_ in dict.fromkeys(found) if self._is(type_, target))
 
     def _find_members(self, target: Target) -> frozenset[str]:
         lineage = (t for d in self.definitions[target] for t in self.program.lineage(d))
@@ -143,21 +182,14 @@ def _qualifiers(definition: Node) -> list[str]:
     return [*module_path(definition.source.path), *reversed(outer)]
 
 
-def _is(type_: Type, target: Target) -> bool:
-    if type_.name != target.name or type_.node is None or len(target.path) == 1:
-        return type_.name == target.name
-    around = iter(_qualifiers(type_.node))
-    return all(part in around for part in target.path[:-1])
-
-
-def _defined(target: Target, source: Source) -> list[Type]:
-    """The classes of the target's name in one file, `typedef struct {…} Name` included."""
+def _defined(wanted: str, source: Source) -> list[Type]:
+    """The classes of that name in one file, `typedef struct {…} Name` included."""
     holders = (
         name.parent.child("type")
         if name.parent.kind == "type_definition"
         else named_by(name).parent
-        for name in source.words(target.name)
+        for name in source.words(wanted)
         if name.role in ("name", "declarator")
     )
     classes = (node for node in holders if node and node.kind in CLASSES and node.child("body"))
-    return [Type(target.name, node=node) for node in dict.fromkeys(classes)]
+    return [Type(wanted, node=node) for node in dict.fromkeys(classes)]

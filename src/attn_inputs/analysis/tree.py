@@ -112,12 +112,11 @@ def _walk(tree: Tree, top: str, visited: set[str], recurse: bool) -> None:
 def _kept(entries: dict[str, os.DirEntry[str]], ignores: _Ignores) -> Iterator[os.DirEntry[str]]:
     """Links are passed over: a target inside the tree is met under its own name."""
     for name, entry in sorted(entries.items()):
-        if entry.is_dir(follow_symlinks=False):
-            if name not in _TOOL_FOLDERS and not _ignored(entry.path + "/", ignores):
-                yield entry
-        elif name[name.rfind(".") :] in LANGUAGES and entry.is_file(follow_symlinks=False):
-            if not _ignored(entry.path, ignores):
-                yield entry
+        is_folder = entry.is_dir(follow_symlinks=False)
+        is_source = name[name.rfind(".") :] in LANGUAGES and entry.is_file(follow_symlinks=False)
+        is_wanted = name not in _TOOL_FOLDERS if is_folder else is_source
+        if is_wanted and not _ignored(entry.path + "/" * is_folder, ignores):
+            yield entry
 
 
 def _ignored(path: str, ignores: _Ignores) -> bool:

@@ -80,7 +80,8 @@ def _report(outcome: "Outcome", written: bool) -> Iterable[str]:
         yield f"Skipped, because {type_} is used with its new names already: {', '.join(names)}."
     assumed = [reference for reference in selection.renamed if reference.verdict.reason]
     for reference in assumed:
-        yield f"{place(reference)}: assumed `{reference.name}` is the field: {reference.verdict.reason}"
+        signs = reference.verdict.reason
+        yield f"{place(reference)}: assumed `{reference.name}` is the field: {signs}"
     for reference in selection.undecided:
         cause = "its object's type is not known" if reference.target else reference.verdict.reason
         yield f"{place(reference)}: left `{reference.name}`: {cause}"

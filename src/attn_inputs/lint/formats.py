@@ -58,14 +58,13 @@ def _span(finding: Finding) -> dict[str, int]:
 def _describe(finding: Finding) -> Iterator[str]:
     line, column, end_line, end_column = _span(finding).values()
     place = typer.style(plain(shown(finding.source.path)), bold=True)
-    yield f"{place}:{line}:{column}: {typer.style(finding.rule, 'red', bold=True)} {plain(finding.message)}"
+    rule = typer.style(finding.rule, "red", bold=True)
+    yield f"{place}:{line}:{column}: {rule} {plain(finding.message)}"
     text = finding.source.line(line).decode(errors="replace").replace("\t", " ")
     first = 0 if column < _EXCERPT_WIDTH else column - _EXCERPT_WIDTH // 2
     last = first + _EXCERPT_WIDTH
-    before, marked = (
-        text[first : column - 1],
-        text[column - 1 : min(end_column - 1, last) if end_line == line else last],
-    )
+    marked_end = min(end_column - 1, last) if end_line == line else last
+    before, marked = text[first : column - 1], text[column - 1 : marked_end]
     gutter = " " * len(str(line))
     yield f"{gutter} |"
     yield f"{line} | {plain(text[first:last])}"

@@ -26,16 +26,18 @@ RuleNames = Annotated[list[str], AfterValidator(_known_rules)]
 class Settings(Document):
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"))
 
-    select: RuleNames = list(RULES)
-    ignore: RuleNames = []
-    exclude: list[str] = []
-    per_file_ignores: dict[str, RuleNames] = {}
-    replay_functions: list[Annotated[str, Field(pattern=r"^\w+$")]] = [
-        "prepare_cuda_graph",
-        "prepare_for_replay",
-        "prepare_for_cuda_graph_replay",
-        "init_forward_metadata_replay_cuda_graph",
-    ]
+    select: RuleNames = Field(default=list(RULES))
+    ignore: RuleNames = Field(default=[])
+    exclude: list[str] = Field(default=[])
+    per_file_ignores: dict[str, RuleNames] = Field(default={})
+    replay_functions: list[Annotated[str, Field(pattern=r"^\w+$")]] = Field(
+        default=[
+            "prepare_cuda_graph",
+            "prepare_for_replay",
+            "prepare_for_cuda_graph_replay",
+            "init_forward_metadata_replay_cuda_graph",
+        ]
+    )
 
 
 class Project:

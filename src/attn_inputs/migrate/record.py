@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from attn_inputs.analysis.documents import Document, read_document
 from attn_inputs.analysis.source import Source
@@ -28,8 +28,8 @@ class Applied(Document):
 
     type: str
     fields: dict[str, str]
-    paths: list[TreePath] = []
-    skipped: list[TreePath] = []
+    paths: list[TreePath] = Field(default=[])
+    skipped: list[TreePath] = Field(default=[])
 
     def covers(self, path: str) -> bool:
         within = {path, *map(str, PurePosixPath(path).parents)}
@@ -38,14 +38,14 @@ class Applied(Document):
 
 class Record(Document):
     version: int
-    renames: list[Applied] = []
+    renames: list[Applied] = Field(default=[])
     # By file, the marks of the names that were left as they were, to be looked at again.
-    left: dict[TreePath, list[str]] = {}
+    left: dict[TreePath, list[str]] = Field(default={})
     # By file, the marks of names that were renamed after the file as a whole.
-    settled: dict[TreePath, list[str]] = {}
+    settled: dict[TreePath, list[str]] = Field(default={})
     # While files are being replaced: the digest of each one's old content, and which `renames`.
-    unfinished: dict[TreePath, str] = {}
-    running: list[int] = []
+    unfinished: dict[TreePath, str] = Field(default={})
+    running: list[int] = Field(default=[])
 
     @field_validator("version")
     @classmethod

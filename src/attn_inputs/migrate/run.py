@@ -15,11 +15,11 @@ from attn_inputs.analysis.targets import Target, Targets
 from attn_inputs.analysis.tree import Tree, find_tree
 from attn_inputs.migrate import transaction
 from attn_inputs.migrate.change import Change, new_name
+from attn_inputs.migrate.git import Branch, tracked_but_ignored
 from attn_inputs.migrate.history import History
 from attn_inputs.migrate.plan import Plan
 from attn_inputs.migrate.record import Record
 from attn_inputs.migrate.selection import Selection, Selector
-from attn_inputs.migrate.since import Branch
 
 
 @dataclass
@@ -42,6 +42,8 @@ def migrate(
     progress: Progress = iter,
 ) -> Outcome:
     tree = find_tree(paths)
+    for path in tracked_but_ignored(tree.root) if (tree.root / ".git").exists() else ():
+        tree.add(path)
     with transaction.locked(tree.root):
         history = History(tree)
         resumed = _resume(history, write)

@@ -6,8 +6,8 @@ from attn_inputs.analysis.reference import Form, Reference
 from attn_inputs.analysis.survey import Survey
 from attn_inputs.analysis.targets import Standing, Target
 from attn_inputs.migrate.evidence import HalfwayError, check_definitions, done_by_hand
+from attn_inputs.migrate.git import Branch
 from attn_inputs.migrate.history import History
-from attn_inputs.migrate.since import Branch
 
 
 @dataclass

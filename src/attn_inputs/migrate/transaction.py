@@ -1,6 +1,6 @@
 """Replaces a set of files so that a run that dies at any point can be finished.
 
-1. Each new content is written beside its file. A full disk stops the run here, with nothing changed.
+1. Each new content is written beside its file. A full disk stops the run here, unchanged.
 2. The record is replaced by one that lists the files as unfinished. From here the rename counts.
 3. Each staged file takes its place. One that is still there has not done so yet.
 """

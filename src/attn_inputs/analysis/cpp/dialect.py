@@ -4,11 +4,11 @@ import re
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from attn_inputs.analysis import containers
+from attn_inputs.analysis import containers, search
 from attn_inputs.analysis.cpp import scopes
 from attn_inputs.analysis.cpp.expressions import infer
 from attn_inputs.analysis.cpp.lookup import Names, class_type
-from attn_inputs.analysis.cpp.pybind import QUOTED, bound_class
+from attn_inputs.analysis.cpp.pybind import bound_class
 from attn_inputs.analysis.model import (
     Binding,
     Bindings,
@@ -146,7 +146,7 @@ class Cpp:
         """The class that pybind11 exposes to Python as `name`."""
 
         def find() -> Types:
-            sources = self._program.corpus.matching(name, QUOTED, "cpp", near.path)
+            sources = self._program.corpus.matching(name, search.BOUND_CLASSES, "cpp", near.path)
             strings = (node.parent for s in islice(sources, 4) for node in s.words(name))
             classes = (bound_class(self._program, string.parent.parent) for string in strings)
             return as_classes(next(filter(None, classes), ()))

@@ -4,9 +4,9 @@ import re
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from attn_inputs.analysis.corpus import CLASS_HEAD, Context
+from attn_inputs.analysis import search
 from attn_inputs.analysis.cpp import scopes
-from attn_inputs.analysis.model import Binding, Bindings, Declares, Type, Types, by_name
+from attn_inputs.analysis.model import Binding, Bindings, Declares, Type, Types, by_name, union
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import CLASSES, last_name, named_by, signature_of
 
@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 _TYPES = (Declares.CLASS, Declares.ALIAS, Declares.TYPE_PARAMETER)
 _FOREIGN_NAMESPACES = ("std", "torch", "at", "c10", "py", "pybind11", "nb")
+# A GoogleTest body is a method of a class that derives from the fixture.
+_FIXTURE_MACROS = ("TEST_F", "TEST_P", "TYPED_TEST", "TYPED_TEST_P", "BENCHMARK_DEFINE_F")
 _MAX_FILES = 8
-_ALIAS = Context((r"using\s+", r"\s*="), (r"typedef\s.*", r"\s*[;\[]"))
-_DECLARED = Context((r"(?<!return)(?<!else)(?<=[\w>])[ \t*&]+", r"\s*[(;=\[{]"))
+_TYPE_HEADS = (search.CLASSES["cpp"], search.ALIASES, search.TYPEDEF_STRUCTS)
 _INCLUDE = re.compile(rb'#\s*include\s*["<]([^">]+)')
 
 
@@ -94,8 +95,15 @@ class Names:
     def class_opened_by(self, scope: Node) -> Types:
         """The class whose body `scope` is, or whose method it defines out of line."""
         if scope.kind in CLASSES:
-            return (class_type(scope),) if scope.child("body") else ()
+            return (
+                (class_type(scope),)
+                if scope.child("body") and not scopes.is_anonymous(scope)
+                else ()
+            )
         name = scopes.declared_name(scope) if scope.kind == "function_definition" else None
+        if name and name.text in _FIXTURE_MACROS:
+            fixtures = scopes.parameters(scope)[:1]
+            return union(self._program.declared(fixture.annotation) for fixture in fixtures)
         written = qualifiers(name) if name else []
         return self._program.declared(written[-1]) if written else ()
 
@@ -105,7 +113,7 @@ class Names:
 
         def find() -> list[Binding]:
             corpus = self._program.corpus
-            contexts = (CLASS_HEAD, _ALIAS) if wants_type else (_DECLARED,)
+            contexts = _TYPE_HEADS if wants_type else (search.DECLARED,)
             sources = (
                 candidate
                 for context in contexts
@@ -130,7 +138,8 @@ def _sees_members(scope: Node, inner: Node, name: Node) -> bool:
         return inner.role == "body"
     signature = signature_of(scope) if scope.kind == "function_definition" else None
     head = signature.child("declarator") if signature else None
-    return head is not None and name.start >= head.end
+    is_fixture_macro = head is not None and head.text in _FIXTURE_MACROS
+    return inner.role == "body" if is_fixture_macro else head is not None and name.start >= head.end
 
 
 def _fitting(bindings: list[Binding], wants_type: bool) -> list[Binding]:

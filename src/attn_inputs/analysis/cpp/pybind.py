@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from attn_inputs.analysis.corpus import Context
+from attn_inputs.analysis import search
 from attn_inputs.analysis.model import Types, union
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import (
@@ -22,7 +22,7 @@ from attn_inputs.analysis.syntax import (
 if TYPE_CHECKING:
     from attn_inputs.analysis.program import Program
 
-QUOTED = Context(('"', '"'))
+_HEAD = re.compile(rb'class_<\s*(?:\w+::)*(\w+)\s*[,>][^;(]*\(\s*\w+,\s*"(\w+)"')
 _DEFINES = re.compile(rb"\.\s*(def(?:_\w+)?)\s*\(")
 
 
@@ -40,12 +40,21 @@ class Bound:
 
 def bindings_of(program: "Program", class_name: str) -> list[Bound]:
     """What is bound on the classes of that name, in the files that open them with `class_`."""
-    corpus, found = program.corpus, []
-    for source in corpus.matching(class_name, QUOTED, "cpp", corpus.tree.root):
+    corpus = program.corpus
+    found: list[Bound] = []
+    for source in corpus.matching(class_name, search.BOUND_CLASSES, "cpp", corpus.tree.root):
         found += program.once(
             ("bindings", source, class_name), [], partial(_bindings, program, source, class_name)
         )
     return found
+
+
+def exposed_names(program: "Program", class_name: str) -> set[str]:
+    """The class's name in the other language, where the binding gives it another."""
+    corpus = program.corpus
+    sources = corpus.matching(class_name, search.BOUND_CLASSES, "cpp", corpus.tree.root)
+    heads = ({a.decode(), b.decode()} for s in sources for a, b in _HEAD.findall(s.data))
+    return {name for head in heads if class_name in head for name in head} - {class_name}
 
 
 def _bindings(program: "Program", source: Source, class_name: str) -> list[Bound]:

@@ -1,5 +1,7 @@
 """What a name in C++ code refers to."""
 
+import re
+
 from attn_inputs.analysis import containers
 from attn_inputs.analysis.cpp import pybind
 from attn_inputs.analysis.cpp.expressions import owners
@@ -53,13 +55,14 @@ class CppReferences:
         if through:
             defines = through[0] if any(binding.name is node for binding in bindings) else None
             return self._implicit(through, node)._replace(defines=defines)
-        if bindings:
+        macro = next((n for n in node.ancestors() if n.role == "macro"), None)
+        if bindings or (macro and _is_macro_parameter(macro, name)):
             return Meaning(OTHER)
         around = cpp.class_around(node)
         if self._ownership.targets.among(around):
             return self._implicit(around, node)
         # A macro's body is expanded somewhere else, and a broken parse hides the class.
-        is_cut_off = any(n.role == "macro" or n.kind == "ERROR" for n in node.ancestors())
+        is_cut_off = macro or node.enclosing("ERROR")
         return Meaning(UNKNOWN if is_cut_off or (around and not cpp.lookup(node)) else OTHER)
 
     def _implicit(self, classes: Types, node: Node) -> Meaning:
@@ -96,7 +99,7 @@ class CppReferences:
                     return self._parameter(braces)
             return program.declared(parent.child("type"))
 
-        types = program.once(("initialized", braces), (), find)
+        types: Types = program.once(("initialized", braces), (), find)
         return union(containers.item(t) if t.name == "optional" else (t,) for t in types)
 
     def _parameter(self, argument: Node) -> Types:
@@ -108,3 +111,10 @@ class CppReferences:
         )
         declared = union(program.declared(p.annotation) for p, given in pairs if given is argument)
         return declared or union(map(containers.item, program.types(call.receiver)))
+
+
+def _is_macro_parameter(body: Node, name: str) -> bool:
+    data = body.source.data
+    return name.encode() in re.findall(
+        rb"\w+", data[data.rfind(b"define", 0, body.start) : body.start]
+    )

@@ -13,6 +13,13 @@ _DECLARATIONS = (
     "type_definition",
     "for_range_loop",
 )
+_WITH_PARAMETERS = (
+    "function_definition",
+    "function_declarator",
+    "abstract_function_declarator",
+    "lambda_expression",
+    "catch_clause",
+)
 _PARAMETERS = ("parameter_declaration", "optional_parameter_declaration")
 # What these declare is seen from the scope around them.
 _TRANSPARENT = frozenset(
@@ -28,8 +35,8 @@ _SCOPES = frozenset(
 def declared_in(scope: Node) -> Iterator[Binding]:
     """Local names only: a class's are `members_of` it."""
     match scope.kind:
-        case "function_definition" | "function_declarator" | "lambda_expression" | "catch_clause":
-            yield from parameters(scope)
+        case kind if kind in _WITH_PARAMETERS:
+            yield from (p for p in parameters(scope) if p.name is not p.node)
             for captures in scope.having("captures"):
                 for capture in captures.of_kind("lambda_capture_initializer"):
                     name, *_, value = capture.children
@@ -88,6 +95,11 @@ def class_name(definition: Node) -> Node | None:
     return declared_name(definition.parent) if definition.parent.kind == "type_definition" else None
 
 
+def is_anonymous(definition: Node) -> bool:
+    """Such a struct's or union's members belong to what is around it."""
+    return not (definition.child("name") or definition.parent.child("declarator"))
+
+
 def _declarations(nodes: list[Node]) -> Iterator[Binding]:
     pending = nodes
     while pending:
@@ -97,7 +109,7 @@ def _declarations(nodes: list[Node]) -> Iterator[Binding]:
         elif node.kind in CLASSES and node.child("body"):
             if name := class_name(node):
                 yield Binding(name, Declares.CLASS, node)
-            elif not node.parent.child("declarator"):
+            elif is_anonymous(node):
                 yield from members_of(node)
         elif node.kind == "alias_declaration":
             for name in node.having("name"):

@@ -3,8 +3,7 @@
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from attn_inputs.analysis import containers
-from attn_inputs.analysis.corpus import CLASS_HEAD, Context
+from attn_inputs.analysis import containers, search
 from attn_inputs.analysis.model import (
     Binding,
     Bindings,
@@ -29,8 +28,7 @@ if TYPE_CHECKING:
     from attn_inputs.analysis.program import Program
 
 _MAX_FILES = 12
-_HEADS = {"def": Context(("def ", "")), "class": CLASS_HEAD}
-_AS_BASE = Context((r"class \w+\([^)]*", ""), (r"\n\s+[\w., ]*", r"[\w., ]*\s*\):"))
+_HEADS = {"def": search.PYTHON_FUNCTIONS, "class": search.CLASSES["python"]}
 _PROPERTIES = {"property", "cached_property", "abstractproperty", "setter"}
 
 
@@ -163,7 +161,7 @@ class Python:
 
         def find(definition: Node) -> list[Type]:
             sources = self._program.corpus.matching(
-                base.name, _AS_BASE, "python", definition.source.path
+                base.name, search.PYTHON_BASES, "python", definition.source.path
             )
             names = (node for s in islice(sources, _MAX_FILES) for node in s.words(base.name))
             lists = (name.enclosing("argument_list") for name in names)

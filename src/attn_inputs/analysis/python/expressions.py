@@ -123,7 +123,7 @@ class Expressions:
         if not owners and not any(t.node for t in callees) and (builtin := self._builtin(call)):
             return builtin
         results = union(self._called(callee, call) for callee in callees)
-        for owner in owners:
+        for owner in union(map(program.lineage, owners)):
             results = program.substitute(results, owner)
         if results or not owners:
             return results
@@ -169,6 +169,8 @@ class Expressions:
                 return union(program.python.bases(t.node) for t in owners if t.node)
             case "cast", [annotation, _]:
                 return program.declared(annotation)
+            case "namedtuple" | "NamedTuple", [name, _]:
+                return (Type(string_value(name) or "", Kind.CLASS),)
             case "type", [value]:
                 return as_classes(program.types(value))
             case "__new__", [value, *_]:

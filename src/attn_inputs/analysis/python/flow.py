@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from attn_inputs.analysis.corpus import ANYWHERE
+from attn_inputs.analysis import search
 from attn_inputs.analysis.python.expressions import COPIES, SEQUENCES
 from attn_inputs.analysis.python.scopes import PATTERNS
 from attn_inputs.analysis.source import Node
@@ -128,7 +128,7 @@ class _Flow:
             reads = [n for n in source.words(name, scope) if self._sees(n, variable, scope)]
         else:
             is_public = scope is not None and not name.startswith("_")
-            others = self._program.corpus.matching(name, ANYWHERE, "python", source.path)
+            others = self._program.corpus.matching(name, search.ANYWHERE, "python", source.path)
             sources = dict.fromkeys([source, *(islice(others, _MAX_FILES) if is_public else ())])
             is_global = scope is not None and not scope.depth
             names = (node for each in sources for node in each.words(name))

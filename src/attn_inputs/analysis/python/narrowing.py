@@ -23,8 +23,8 @@ def tested_classes(use: Node) -> list[Node]:
     for offset in reversed(before[-_MAX_TESTS:]):
         call = call_of(source.node_at(offset)) if source.data.startswith(subject, offset) else None
         if call and len(call.positional) == 2 and _holds(call.node, use):
-            classes = call.positional[1]
-            return classes.children if classes.kind == "tuple" else [classes]
+            tested = call.positional[1]
+            return tested.children if tested.kind == "tuple" else [tested]
     return []
 
 

@@ -60,6 +60,11 @@ class PythonReferences:
 
     def _variable(self, node: Node) -> Meaning:
         python, name = self._program.python, node.text
+        around = (
+            n for n in node.ancestors() if n.kind in ("function_definition", "class_definition")
+        )
+        if not any(_may_bind_members(scope, node) for scope in around):
+            return Meaning(OTHER)
         signature = node.enclosing("parameters")
         if signature and any(p.name is node for p in scopes.parameters(signature.parent)):
             scope: Node | None = signature.parent
@@ -73,7 +78,7 @@ class PythonReferences:
         return self._constructor_parameter(scope, name)
 
     def _constructor_parameter(self, function: Node, name: str) -> Meaning:
-        """A constructor's keyword goes with the field of its name."""
+        """A constructor's keyword goes with the field of its name, unless that goes private."""
         python = self._program.python
         if function_name(function) not in _CONSTRUCTORS or name not in _parameter_names(function):
             return Meaning(OTHER)
@@ -82,6 +87,8 @@ class PythonReferences:
             return Meaning(verdict if verdict.standing is Standing.FOREIGN else OTHER)
         renames = verdict.target.renames
         new = renames.get(name, "")
+        if new.startswith("_") and not name.startswith("_"):
+            return Meaning(OTHER)
         uses = function.source.words(new, function) if new else ()
         taken = any(
             n.role not in ("attribute", "name") or n.parent.kind.endswith("parameter") for n in uses
@@ -186,6 +193,16 @@ class PythonReferences:
         if call and call.name.lower() == "namedtuple" and node in call.positional[1:2]:
             return (Type(string_value(call.positional[0]) or ""),)
         return ()
+
+
+def _may_bind_members(scope: Node, name: Node) -> bool:
+    """Most variables are plain locals, which spares working out their scopes."""
+    if scope.kind == "function_definition":
+        return function_name(scope) in _CONSTRUCTORS
+    return (
+        next(scopes.scopes_around(name)) is scope
+        or name.enclosing(*scopes.COMPREHENSIONS) is not None
+    )
 
 
 def _parameter_names(function: Node) -> list[str]:

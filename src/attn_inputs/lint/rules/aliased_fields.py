@@ -45,7 +45,7 @@ def check(codebase: Codebase) -> Iterator[Problem]:
         others = [s.field for s in earlier.values() if _shares(codebase, s, store)]
         for other in [*_read_field(codebase, store), *others]:
             if _meaning(other) != _meaning(store.field):
-                message = f"`{store.field}` gets the same tensor as `{other}`, so a write to one changes both"
+                message = f"`{store.field}` gets the same tensor as `{other}`; clone it"
                 yield Problem(store.place.source, store.place.start, store.value.end, message)
                 break
         earlier[store.field] = store
@@ -63,8 +63,6 @@ def _identity(codebase: Codebase, store: Store) -> Hashable:
 def _read_field(codebase: Codebase, store: Store) -> list[str]:
     """The field of the same container that the value is."""
     value = _origin(codebase, store.value)
-    if value.kind in ASSIGNMENTS:
-        value = value.children[0]
     holder = owner_of(value)
     is_own = holder and holder.text == store.holder and value in codebase.accesses
     return [codebase.accesses[value]] if is_own else []
@@ -76,16 +74,18 @@ def _shares(codebase: Codebase, first: Store, second: Store) -> bool:
         return False
     if a.kind == "identifier":
         return bindings_in_force(codebase.program, a) == bindings_in_force(codebase.program, b)
-    return owner_of(a) is not None
+    return a is b or owner_of(a) is not None
 
 
 def _origin(codebase: Codebase, value: Node) -> Node:
-    """Through `b = a`, to the first name of the tensor."""
+    """Through `b = a` and `c = b = a`, to the first name of the tensor."""
     for _ in range(8):
+        is_chain = value.kind in ASSIGNMENTS
         values = values_of(codebase.program, value) if value.kind == "identifier" else []
-        if len(values) != 1 or not (values[0].kind == "identifier" or owner_of(values[0])):
+        names = [v for v in values if v.kind == "identifier" or owner_of(v)]
+        if not is_chain and (len(values) != 1 or not names):
             break
-        value = values[0]
+        value = value.children[-1] if is_chain else names[0]
     return value
 
 

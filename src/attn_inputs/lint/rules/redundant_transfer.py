@@ -16,7 +16,7 @@ Write:
 
 from collections.abc import Iterator
 
-from attn_inputs.analysis.syntax import FUNCTIONS, as_call
+from attn_inputs.analysis.syntax import FUNCTIONS, Call, as_call
 from attn_inputs.lint.codebase import Codebase
 from attn_inputs.lint.finding import Problem
 from attn_inputs.lint.schema import Side

@@ -29,7 +29,8 @@ from attn_inputs.lint.finding import Problem
 
 _MAX_CALL_DEPTH = 4
 _FIRST_TIME = re.compile(
-    r"\bis None\b|\bnot hasattr\b|\bnot in\b|!\S+\.defined\(\)|\.(numel|size|shape)\b\S* [<>]|[<>] \S+\.(numel|size|shape)\b"
+    r"\bis None\b|\bnot hasattr\b|\bnot in\b|!\S+\.defined\(\)"
+    r"|\.(numel|size|shape)\b\S* [<>]|[<>] \S+\.(numel|size|shape)\b"
 )
 _IN_GRAPH = re.compile(r"[\w.]*(cuda_graph|forbid_realloc)")
 # The parameters that a call sets to True or False.
@@ -45,14 +46,14 @@ def check(codebase: Codebase) -> Iterator[Problem]:
     for statement, found in statements.items():
         (call, root), *more = found.values()
         what = f"{len(found)} tensors are" if more else f"`{call.name}` makes a tensor that is"
-        message = f"{what} allocated before every replay, by way of `{root}`; allocate once and fill in place"
+        message = f"{what} allocated before every replay, by way of `{root}`"
         yield Problem.at(statement if more else call.node, message)
 
 
 def _calls_before_replay(codebase: Codebase) -> Iterator[tuple[Call, str]]:
     """Each call with the name of the function that the replay starts from."""
     calls = codebase.program.calls
-    pending = deque(
+    pending: deque[tuple[Node, Flags, str, int]] = deque(
         (function, frozenset(), function_name(function), 0) for function in _roots(codebase)
     )
     seen: set[tuple[Node, Flags]] = set()

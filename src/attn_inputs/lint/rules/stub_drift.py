@@ -55,22 +55,17 @@ def check(codebase: Codebase) -> Iterator[Problem]:
 def _against_struct(codebase: Codebase, struct: Type, is_complete: bool) -> Iterator[Problem]:
     program, bindings = codebase.program, codebase.schema.bindings
     for bound in bindings:
-        member = bound.member.text if bound.member else None
-        if bound.member and member and not program.find_member(struct, member):
-            yield Problem.at(
-                bound.member, f"`{member}` is bound, but the struct has no such member"
-            )
-        elif (
-            bound.name
-            and member
-            and bound.is_field
-            and member not in (bound.name, ALIASES.get(bound.name))
-        ):
-            yield Problem.at(bound.label, f"`{bound.name}` is bound to the member `{member}`")
+        if bound.member is None:
+            continue
+        name, member = bound.name, bound.member.text
+        if not program.find_member(struct, member):
+            yield Problem.at(bound.member, f"`{member}` is bound, but the struct lacks it")
+        elif name and bound.is_field and member not in (name, ALIASES.get(name)):
+            yield Problem.at(bound.label, f"`{name}` is bound to the member `{member}`")
     exposed = {name for b in bindings for name in (b.name, b.member.text if b.member else "")}
-    for name, (member, *_) in program.members(struct).items() if is_complete else ():
+    for name, (field, *_) in program.members(struct).items() if is_complete else ():
         if name in codebase.schema.tensors - exposed:
-            yield Problem.at(member.name, f"`{name}` is in the struct, but is not bound")
+            yield Problem.at(field.name, f"`{name}` is in the struct, but is not bound")
 
 
 def _against_stub(codebase: Codebase, stub: Type, is_complete: bool) -> Iterator[Problem]:
@@ -106,8 +101,8 @@ def _arguments(
             differing = set(nearest) ^ set(names)
             if names and names != nearest and (only is None or differing & only):
                 place = next((p.name for p in listed if p.name.text in differing), method.name)
-                message = f"`{name}` takes ({', '.join(names)}) in the stub, but ({', '.join(nearest)}) as bound"
-                yield Problem.at(place, message)
+                stubbed, bound = ", ".join(names), ", ".join(nearest)
+                yield Problem.at(place, f"`{name}` takes ({stubbed}), but is bound with ({bound})")
 
 
 def _stubs_with_field_arguments(codebase: Codebase) -> set[Type]:

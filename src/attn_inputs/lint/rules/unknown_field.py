@@ -24,7 +24,6 @@ from attn_inputs.analysis.python.flow import Place, destinations
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import (
     ACCESSES,
-    as_call,
     call_taking,
     name_node,
     owner_of,
@@ -50,32 +49,21 @@ def check(codebase: Codebase) -> Iterator[Problem]:
 def _suspects(codebase: Codebase, source: Source) -> Iterator[tuple[Node, str, Types]]:
     """The unfamiliar names that are looked up on something, with that thing's types."""
     program = codebase.program
+    by_name = source.language == "python" and any(map(source.offsets, _BY_NAME))
     for node in codebase.nodes(source):
         if node.kind in ACCESSES and (name := name_node(node)) and _is_strange(codebase, name.text):
             is_cpp = source.language == "cpp"
-            yield (
-                name,
-                name.text,
-                owners(program, node) if is_cpp else program.types(owner_of(node)),
-            )
-        elif (call := as_call(node)) and call.name == TYPE_NAME:
-            keywords = (
-                k
-                for key, v in call.keywords.items()
-                if _is_strange(codebase, key)
-                for k in v.parent.having("name")
-            )
-            yield from ((keyword, keyword.text, program.types(node)) for keyword in keywords)
-        elif node.kind == "string" and (text := string_value(node)) and text.isidentifier():
-            if _is_strange(codebase, text):
-                yield from (
-                    (node, text, program.types(owner)) for owner in _looked_up_on(codebase, node)
-                )
+            types = owners(program, node) if is_cpp else program.types(owner_of(node))
+            yield name, name.text, types
+        elif node.kind == "keyword_argument" and _is_strange(codebase, node.children[0].text):
+            call = call_taking(node)
+            if call and call.name == TYPE_NAME:
+                yield node.children[0], node.children[0].text, program.types(call.node)
+        elif by_name and _is_strange(codebase, text := string_value(node) or ""):
+            yield from ((node, text, program.types(o)) for o in _looked_up_on(codebase, node))
 
 
 def _looked_up_on(codebase: Codebase, string: Node) -> Iterator[Node]:
-    if not any(map(string.source.offsets, _BY_NAME)):
-        return
     for node, nesting in destinations(codebase.program, Place(string)):
         call = call_taking(node)
         if call and not nesting and call.name in _BY_NAME and node in call.positional[1:2]:
@@ -83,7 +71,8 @@ def _looked_up_on(codebase: Codebase, string: Node) -> Iterator[Node]:
 
 
 def _is_strange(codebase: Codebase, name: str) -> bool:
-    return not (name in codebase.schema.members or name in ALIASES or name.startswith("_"))
+    is_known = name in codebase.schema.members or name in ALIASES
+    return name.isidentifier() and not (is_known or name.startswith("_"))
 
 
 def _lacks(codebase: Codebase, types: Types, name: str) -> bool:

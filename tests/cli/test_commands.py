@@ -1,0 +1,138 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from attn_inputs.cli import app
+from attn_inputs.lint.rules import RULES
+from tests.support.marked_trees import read, write
+
+OLD = "def f(x: PyAttentionInputs, y):\r\n    é = x.input_lengths_d, y.cu_seqlens".encode()
+NEW = OLD.replace(b"lengths_d", b"lengths_device")
+MESSAGE = "`input_lengths_d` is the old name of `input_lengths_device`"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    write(tmp_path, {"a.py": OLD})
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_lint_prints_the_place_and_an_excerpt():
+    result = run("lint")
+    assert result.exit_code == 1
+    assert result.stdout.splitlines() == [
+        f"a.py:2:11: legacy-name {MESSAGE}",
+        "  |",
+        "2 |     é = x.input_lengths_d, y.cu_seqlens",
+        "  |           ^^^^^^^^^^^^^^^",
+        "",
+        "Found 1 problem.",
+    ]
+    assert run("lint", ".", "--ignore", "wrong-side,legacy-name").exit_code == 0
+
+
+def test_machine_formats():
+    place = {"path": "a.py", "line": 2, "column": 11, "end_line": 2, "end_column": 26}
+    found = json.loads(run("lint", "--format", "json").stdout)
+    assert found == [{"rule": "legacy-name", "message": MESSAGE, **place}]
+    (sarif,) = json.loads(run("lint", "--format", "sarif").stdout)["runs"]
+    assert sarif["results"][0]["locations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "a.py"},
+        "region": {"startLine": 2, "startColumn": 11, "endLine": 2, "endColumn": 26},
+    }
+    assert run("lint", "--format", "github").stdout == (
+        f"::error title=attn-inputs (legacy-name),file=a.py,line=2,col=11,endLine=2::{MESSAGE}\n"
+    )
+    assert json.loads(run("lint", "--format", "json", "--select", "wrong-side").stdout) == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("lint", "--format", "text"), ("lint", "--format", "github"), ("migrate", "--check", ".")],
+)
+def test_a_files_name_and_text_stay_text(tmp_path, arguments):
+    write(tmp_path, {"[red]\x1b]0;x\n::warning,.py": OLD + b"  # \x1b]0;title\x07"})
+    output = run(*arguments).output
+    assert "[red]\\x1b" in output
+    assert "\x1b" not in output
+    assert "\n::warning" not in output
+
+
+def test_migrate_reports_what_it_did_and_left(tmp_path):
+    result = run("migrate", ".")
+    assert result.exit_code == 0
+    assert result.stdout.splitlines() == [
+        "a.py:2:35: left `cu_seqlens`: the type of `y` is not known",
+        "Renamed 1 name in 1 file; 0 assumed and 1 left, to check by hand.",
+    ]
+    assert read(tmp_path) == {"a.py": NEW}
+    assert run("migrate", ".", "--check").exit_code == 0
+
+
+def test_check_and_diff_write_nothing_and_the_diff_applies(tmp_path):
+    assert run("migrate", ".", "--check").exit_code == 1
+    result = run("migrate", ".", "--diff")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.py"]
+    assert read(tmp_path) == {"a.py": OLD}
+    subprocess.run(["git", "apply"], input=result.stdout_bytes, check=True)
+    assert read(tmp_path) == {"a.py": NEW}
+
+
+def test_a_refusal_shows_its_evidence(tmp_path):
+    write(tmp_path, {"b.py": "x = PyAttentionInputs()\nx.cu_seqlens, x.input_lengths_device"})
+    result = run("migrate", ".")
+    assert result.exit_code == 2
+    assert "a.py:2:11: input_lengths_d\n" in result.stderr
+    assert "b.py:2:17: input_lengths_device\n" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("lint", "gone"), "gone: No such file"),
+        (("migrate", "gone"), "gone: No such file"),
+        (("migrate", "notes.txt"), "not a Python, C++ or CUDA source"),
+        (("migrate", ".", "--plan", "gone.toml"), "gone.toml: No such file"),
+        (("migrate", ".", "--since", "HEAD"), "not a git repository"),
+        (("lint", "--select", "hidden-snyc"), "did you mean `hidden-sync`"),
+        (("rule", "x"), "the rules are legacy-name"),
+    ],
+)
+def test_bad_input_exits_with_2_and_its_cause(tmp_path, arguments, cause):
+    write(tmp_path, {"notes.txt": ""})
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_an_unreadable_file_is_named_and_the_rest_are_checked(tmp_path):
+    write(tmp_path, {"wide.py": OLD.decode().encode("utf-16")})
+    result = run("lint")
+    assert result.exit_code == 2
+    assert "wide.py: the encoding is UTF-16" in result.stderr
+    assert MESSAGE in result.stdout
+
+
+def test_rule_lists_and_explains():
+    assert [line.split()[0] for line in run("rule").stdout.splitlines()] == list(RULES)
+    assert "inputs.max_seqlen" in run("rule", "hidden-sync").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "spared"),
+    [(["--version"], {"pydantic", "tree_sitter"}), (["lint"], set()), (["migrate", "."], set())],
+)
+def test_a_command_imports_only_what_it_needs(arguments, spared):
+    command = [sys.executable, "-X", "importtime", "-m", "attn_inputs", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.stdout
+    assert "typer" in imported
+    assert imported.isdisjoint({"torch", "numpy", "attn_inputs._core", *spared})
