@@ -10,7 +10,6 @@ from attn_inputs.attention import Attention
 from attn_inputs.backends import Backend, UnsupportedError
 from attn_inputs.builder import InputsBuilder
 from attn_inputs.config import BatchConfig, CacheGroup
-from attn_inputs.container.names import default_device
 from attn_inputs.runner import GraphRunner
 from attn_inputs.testing.cases import CASES, Case
 from attn_inputs.testing.random_batches import place_blocks
@@ -103,8 +102,8 @@ def _config(case: Case, device: str | torch.device | None, page_size: int) -> Ba
         max_batch_size=rows,
         max_tokens=max(sum(batch.input_lengths) for batch in case.steps) + rows,
         max_seq_len=max(max([1, *row]) for row in lengths),
-        groups=tuple(groups) if case.cached else (),
-        device=str(device or default_device()),
+        groups=groups if case.cached else [],
+        device=device,
     )
 
 

@@ -57,7 +57,7 @@ class PackedModel:
             max_batch_size=max_batch_size,
             max_tokens=max_tokens,
             max_seq_len=max_seq_len,
-            device=str(model.device),
+            device=model.device,
         )
         text_config = model.config.get_text_config()
         support.check_config(text_config, max_seq_len)
