@@ -23,7 +23,6 @@ Step = Callable[[], torch.Tensor]
 
 LAYERS = 32
 SIZES = [(rows, longest) for rows in (1, 8, 32, 256) for longest in (1024, 8192, 32768)]
-NOISE = 1.01  # contenders that run the same kernels differ by this much from run to run
 
 
 def layer_caches(work: Workload) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -91,7 +90,7 @@ def step_row(rows: int, longest: int) -> list[object]:
         assert_same(first, output)
     default, wrapped, *peers = step_times(steps)
     peer = min(peers)
-    verdicts = verdict(default <= 1.1 * peer), verdict(wrapped <= NOISE * peer)
+    verdicts = verdict(default <= 1.1 * peer), verdict(wrapped <= peer)
     return [rows, f"{longest:,}", *(f"{t:,.0f}" for t in (default, wrapped, peer)), *verdicts]
 
 

@@ -1,11 +1,15 @@
 """What the FlashInfer and varlen backends do before their kernels, which needs no GPU."""
 
+import sys
+
+import numpy as np
 import pytest
 import torch
 
 from attn_inputs import Attention, BatchConfig, CacheGroup, GraphRunner, InputsBuilder
 from attn_inputs.backends import UnsupportedError
-from attn_inputs.backends.packing import Packer, host_lengths
+from attn_inputs.backends.checks import host_lengths
+from attn_inputs.backends.packing import Packer, visible_lengths
 from attn_inputs.testing import CASES, check_case, dense_attention
 
 
@@ -36,6 +40,15 @@ def test_packing_keeps_what_rows_see_and_nothing_else(name):
     if torch.cuda.is_available():
         pytest.skip("the backends that pack are tested whole")
     check_case(OverPackedKeys, CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("window", "expected"),
+    [(1, [3, 0, 1]), (4, [6, 0, 2]), (None, [9, 0, 2]), (sys.maxsize, [9, 0, 2])],
+)
+def test_visible_lengths(window, expected):
+    cu_seqlens, kv_lengths = np.int32([0, 3, 3, 4]), np.int32([9, 5, 2])
+    assert visible_lengths(cu_seqlens, kv_lengths, window).tolist() == expected
 
 
 def test_rows_that_share_more_keys_than_a_graph_can_pack_are_refused():

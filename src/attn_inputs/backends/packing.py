@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends.checks import host_lengths
 from attn_inputs.backends.protocol import AttentionSpec, UnsupportedError
 from attn_inputs.backends.triton.gather import gather
+from attn_inputs.backends.triton.hardware import check_gpu
 from attn_inputs.backends.triton.kernel import key_source
 from attn_inputs.ops.launch import Kernel
 
+_ALL_KEYS = 1 << 31
 _KEYS_PER_COPY = 32
 _PROGRAMS = 4096  # enough to fill a device
 
@@ -26,8 +29,7 @@ _PROGRAMS = 4096  # enough to fill a device
 def check_flash_tensors(backend: str, spec: AttentionSpec) -> None:
     if spec.dtype not in (torch.float16, torch.bfloat16):
         raise UnsupportedError(f"the {backend} backend takes 16-bit floats, not {spec.dtype}")
-    if spec.device.type != "cuda":
-        raise UnsupportedError(f"the {backend} backend needs a CUDA device, not {spec.device}")
+    check_gpu(backend, spec.device)
 
 
 def has_one_query_a_row(inputs: PyAttentionInputs) -> bool:
@@ -48,31 +50,12 @@ def with_aligned_vectors(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def host_lengths(inputs: PyAttentionInputs, key_limit: int) -> tuple[NDArray[np.int32], ...]:
-    """`cu_seqlens` and `kv_lengths`, for a plan that other code will index memory with."""
-    cu_seqlens, kv_lengths = inputs.cu_seqlens.numpy(), inputs.kv_lengths.numpy()
-    if inputs.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise UnsupportedError(
-            "this backend plans on the host, so a graph can't capture it with hand-filled inputs; "
-            "capture with a StaticInputs view"
-        )
-    queries = cu_seqlens[1:] - cu_seqlens[:-1]
-    if cu_seqlens[0] or cu_seqlens[-1] > inputs.total_tokens or (queries < 0).any():
-        raise ValueError(f"cu_seqlens must rise from 0 to at most total_tokens, not {cu_seqlens}")
-    if len(queries) != len(kv_lengths) or ((kv_lengths < queries) | (kv_lengths > key_limit)).any():
-        raise ValueError(
-            f"kv_lengths must be between each row's query tokens, {queries}, and the {key_limit} "
-            f"keys that it has room for, not {kv_lengths}"
-        )
-    return np.ascontiguousarray(cu_seqlens), np.ascontiguousarray(kv_lengths)
-
-
 def visible_lengths(
     cu_seqlens: NDArray[np.int32], kv_lengths: NDArray[np.int32], window: int | None
 ) -> NDArray[np.int32]:
     """How many keys, counted back from each row's last, at least one of its queries sees."""
     queries = np.diff(cu_seqlens).astype(np.int64)
-    reach = kv_lengths if window is None else np.minimum(kv_lengths, queries + window - 1)
+    reach = np.minimum(kv_lengths, queries + min(window or _ALL_KEYS, _ALL_KEYS) - 1)
     return np.where(queries > 0, reach, 0).astype(np.int32)
 
 
@@ -125,9 +108,8 @@ class Packer:
                 f"these rows share blocks and see {needed}"
             )
         device = self._spec.device
-        spans = torch.zeros(
-            2, len(visible) + 1, dtype=torch.int32, pin_memory=device.type == "cuda"
-        )
+        shape = (2, len(visible) + 1)
+        spans = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
         targets, sources = spans.numpy()
         targets[1:] = visible.cumsum()
         sources[:-1] = (kv_lengths if self._spec.page_size else kv_lengths.cumsum()) - visible

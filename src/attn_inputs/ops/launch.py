@@ -1,5 +1,6 @@
 """Launching Triton kernels at a fraction of the usual cost on the host."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
@@ -38,8 +39,8 @@ class Kernel:
     """A kernel bound to a device and to its constants.
 
     Its parameters are, in order: tensors, strides, sizes and constants, the last being `OVERLAP`.
-    Triton inspects every argument of every launch to pick a compiled variant. Only the tensors'
-    types and alignment and the strides decide that, so the choice is remembered under those.
+    Triton inspects every argument of every launch to pick a compiled variant. For aligned tensors,
+    whose dtypes must not change between calls, the strides decide that, so it is remembered.
     """
 
     def __init__(self, function: Any, device: torch.device, **constants: object) -> None:
@@ -50,7 +51,7 @@ class Kernel:
         self._constants = [self._keywords[n] for n in function.arg_names if n in self._keywords]
         if overlap:
             self._keywords["launch_pdl"] = True
-        self._variants: dict[object, Any] = {}
+        self._compiled: dict[object, Any] = {}
 
     def __call__(
         self,
@@ -61,12 +62,16 @@ class Kernel:
     ) -> None:
         index = self._device_index
         addresses = [tensor.data_ptr() for tensor in tensors]
-        key = (strides, *[tensor.dtype for tensor in tensors], *[a & 15 for a in addresses])
-        compiled = self._variants.get(key)
+        aligned = not math.gcd(*addresses) % 16
+        compiled = self._compiled.get(strides) if aligned else None
         if compiled is not None and index == torch._C._cuda_getDevice():
             stream = torch._C._cuda_getCurrentRawStream(index)
-            compiled[programs, 1, 1](*addresses, *strides, *sizes, *self._constants, stream=stream)
+            # The three Nones are Triton's launch metadata and its profiling hooks.
+            binary = (compiled.function, compiled.packed_metadata, None, None, None)
+            arguments = (*addresses, *strides, *sizes, *self._constants)
+            compiled.run(programs, 1, 1, stream, *binary, *arguments)
             return
         with torch.cuda.device(-1 if index is None else index):
-            launch = self._function[(programs,)]
-            self._variants[key] = launch(*tensors, *strides, *sizes, **self._keywords)
+            compiled = self._function[(programs,)](*tensors, *strides, *sizes, **self._keywords)
+        if aligned:
+            self._compiled[strides] = compiled

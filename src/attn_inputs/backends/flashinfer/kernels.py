@@ -5,6 +5,7 @@ copy from it may be pending, want the pages packed anew on every step, and spend
 millisecond of Python on a plan. These calls are not public, so the release is checked.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -80,23 +81,23 @@ class Module:
         schedule: tuple[Tensor, Tensor],
         lengths: list[Tensor],  # on the host: running sums of queries and of pages; keys
         replayed: bool,
-    ) -> tuple[list[int], int]:
-        """Fill `schedule`, a device tensor, through its pinned twin.
-
-        Returns what `run` needs to find its way in it, and the bytes of scratch space to give it.
-        """
+    ) -> Iterable[int]:
+        """Fill `schedule`, a device tensor, through its pinned twin, and return its layout."""
         spec = self.spec
         # So many decoding rows are never split, and a plan that says so saves the merge kernel.
         whole_rows = shape.decoding and shape.rows * spec.num_kv_heads >= self._programs
-        layout = list(
-            self._compiled.plan(
-                *(self._any_size, *schedule, *lengths),
-                *(shape.tokens, shape.rows, spec.num_heads, spec.num_kv_heads, shape.page_size),
-                replayed and not whole_rows,
-                *(spec.head_dim, spec.v_head_dim, spec.causal, self._window_left),
-                *(() if self.hopper else (-1, whole_rows, 0)),
-            )
+        layout: Iterable[int] = self._compiled.plan(
+            *(self._any_size, *schedule, *lengths),
+            *(shape.tokens, shape.rows, spec.num_heads, spec.num_kv_heads, shape.page_size),
+            replayed and not whole_rows,
+            *(spec.head_dim, spec.v_head_dim, spec.causal, self._window_left),
+            *(() if self.hopper else (-1, whole_rows, 0)),
         )
+        return layout
+
+    def read_layout(self, shape: Shape, planned: Iterable[int]) -> tuple[list[int], int]:
+        """The layout to `run` with, and the bytes of scratch space that this really needs."""
+        spec, layout = self.spec, list(planned)
         if self.hopper or not layout[-1]:  # no keys are split
             return layout, 0
         # Either no row is split, or all the parts fit in one wave of programs.

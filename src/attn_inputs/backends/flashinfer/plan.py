@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attn_inputs._core import PyAttentionInputs
+from attn_inputs.backends.checks import host_lengths
 from attn_inputs.backends.flashinfer.kernels import Module, Shape
-from attn_inputs.backends.packing import host_lengths, visible_lengths
+from attn_inputs.backends.packing import visible_lengths
 
 
 class Keys(Enum):
@@ -21,72 +22,71 @@ class Keys(Enum):
     COPIED = auto()  # packed by a `Packer`, so only the visible ones
 
 
-def last_page_lengths(
-    first_pages: NDArray[np.int32], kv_lengths: NDArray[np.int32], page_size: int
-) -> NDArray[np.int32]:
-    """The kernels take a row's length to be (its pages − 1) × page_size + this.
-
-    Letting it go negative makes each row of the block table, at full width, that row's page list.
-    """
-    lengths: NDArray[np.int32] = kv_lengths - (first_pages[1:] - first_pages[:-1] - 1) * page_size
-    return lengths
-
-
 class Plan:
     """A graph keeps its plan, whose device memory is rewritten before each replay."""
 
     def __init__(self, module: Module, shape: Shape, keys: Keys, key_limit: int) -> None:
         self._module, self._shape, self._keys, self._key_limit = module, shape, keys, key_limit
-        self._indices: list[Tensor] = []
+        self._layout: list[int] = []
 
     def __call__(self, inputs: PyAttentionInputs) -> Self:
-        shape, module = self._shape, self._module
-        if not self._indices:
+        if not self._layout:
             self._allocate()
-        queries, lengths = host_lengths(inputs, self._key_limit)
-        if self._keys is Keys.COPIED:
-            lengths = visible_lengths(queries, lengths, module.spec.window)
-
+        self._fill_columns(*host_lengths(inputs, self._key_limit))
         # Torch reuses pinned memory only after its own copy from it, below, has run. That copy
         # follows FlashInfer's on the stream, so it guards both.
-        staging = torch.empty(self._memory.shape, dtype=torch.int32, pin_memory=True)
-        columns = staging.numpy()[: self._head.shape[0]].reshape(3, -1)[:, : shape.rows + 1]
-        cu_seqlens, first_pages, last_lengths = columns
-        cu_seqlens[:] = self._counting if shape.decoding else queries
-        cu_pages = np.zeros_like(first_pages)
-        np.cumsum((lengths + (shape.page_size - 1)) // shape.page_size, out=cu_pages[1:])
-        width = self._key_limit // shape.page_size
-        first_pages[:] = self._counting * width if self._keys is Keys.PAGED else cu_pages
-        last_lengths[:-1] = last_page_lengths(first_pages, lengths, shape.page_size)
-
-        # fa2 plans from the pages that rows really have; fa3 hands the numbers to its kernel.
-        arrays = (cu_seqlens, first_pages if module.hopper else cu_pages, lengths)
+        staging = torch.empty(sum(self._sizes), dtype=torch.int32, pin_memory=True)
         head, schedule = staging.split_with_sizes(self._sizes)
-        self._layout, self._scratch_bytes = module.plan(
-            shape,
-            (self._schedule, schedule),
-            [torch.from_numpy(a) for a in arrays],
-            inputs.is_cuda_graph,
+        head.numpy()[:] = self._uploaded
+        layout = self._module.plan(
+            self._shape, (self._schedule, schedule), self._planned_from, inputs.is_cuda_graph
         )
         self._head.copy_(head, non_blocking=True)
+        if not self._layout:  # it is the same for every replay, and slow to read
+            self._layout, self._scratch_bytes = self._module.read_layout(self._shape, layout)
         return self
+
+    def _fill_columns(self, queries: NDArray[np.int32], lengths: NDArray[np.int32]) -> None:
+        cu_seqlens, first_pages, last_lengths, cu_pages, kv_lengths = self._columns
+        page_size = self._shape.page_size
+        if self._keys is Keys.COPIED:
+            lengths = visible_lengths(queries, lengths, self._module.spec.window)
+        if not self._shape.decoding:
+            cu_seqlens[:] = queries
+        kv_lengths[:-1] = lengths
+        np.add.accumulate((lengths + (page_size - 1)) // page_size, out=cu_pages[1:])
+        # The kernels take a row's length to be (its pages − 1) × page_size + its last length.
+        if self._keys is Keys.PAGED:
+            # Letting that go negative makes each full-width row of the table a list of pages.
+            last_lengths[:-1] = lengths - (self._key_limit - page_size)
+        else:
+            first_pages[:], last_lengths[:] = cu_pages, 1
 
     @torch.inference_mode(False)  # a later replay may be outside the capture's inference mode
     def _allocate(self) -> None:
-        rows, device = self._shape.rows, self._module.spec.device
-        column = rows // 4 * 4 + 4  # rows + 1 cells, rounded up to 16 bytes
-        self._sizes = [3 * column, self._module.schedule_size(self._shape)]
-        self._memory = torch.empty(sum(self._sizes), dtype=torch.int32, device=device)
-        self._head, self._schedule = self._memory.split_with_sizes(self._sizes)
-        self._indices = [self._head[i * column : i * column + rows + 1] for i in range(3)]
-        self._counting = np.arange(rows + 1, dtype=np.int32)
+        module, cells = self._module, self._shape.rows + 1
+        padded_cells = -(-cells // 4) * 4  # so that each column starts on 16 bytes
+        columns = np.zeros((5, padded_cells), np.int32)
+        self._columns = tuple(columns[:, :cells])
+        self._uploaded = columns[:3].reshape(-1)
+        cu_seqlens, first_pages, _, cu_pages, kv_lengths = self._columns
+        cu_seqlens[:] = np.arange(cells)
+        first_pages[:] = cu_seqlens * (self._key_limit // self._shape.page_size)
+        # fa2 plans from the pages that rows really have; fa3 hands the numbers to its kernel.
+        planned_from = (cu_seqlens, first_pages if module.hopper else cu_pages, kv_lengths)
+        self._planned_from = [torch.from_numpy(column) for column in planned_from]
+
+        self._sizes = [self._uploaded.size, module.schedule_size(self._shape)]
+        memory = torch.empty(sum(self._sizes), dtype=torch.int32, device=module.spec.device)
+        self._head, self._schedule = memory.split_with_sizes(self._sizes)
+        self._columns_device = self._head.view(3, -1)[:, :cells].unbind()
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor) -> Tensor:
         spec, decoding = self._module.spec, self._shape.decoding
         # When decoding, padding is rows without keys, for which the kernel writes zeros itself.
         out = (q.new_empty if decoding else q.new_zeros)((*q.shape[:2], spec.v_head_dim))
         scratch = q.new_empty(self._scratch_bytes, dtype=torch.uint8)
-        cu_seqlens, first_pages, last_lengths = self._indices
+        cu_seqlens, first_pages, last_lengths = self._columns_device
         self._module.run(
             (scratch, self._schedule, self._layout),
             (q, k, v, cu_seqlens, first_pages, pages, last_lengths, out),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.protocol import AttentionSpec, KVCache, UnsupportedError
+from attn_inputs.backends.triton.hardware import check_gpu
 from attn_inputs.backends.triton.tiling import choose_tiling
 from attn_inputs.backends.triton.variant import Strides, Variant
 
@@ -64,8 +65,8 @@ def _shared_variant(
 
 def _check(spec: AttentionSpec) -> None:
     interpreted = triton.knobs.runtime.interpret
-    if spec.device.type != "cuda" and not interpreted:
-        raise UnsupportedError(f"the triton backend needs a CUDA device, not {spec.device}")
+    if not interpreted:
+        check_gpu("triton", spec.device)
     if spec.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise UnsupportedError(f"the triton backend doesn't take {spec.dtype}")
     if interpreted and spec.dtype == torch.bfloat16:

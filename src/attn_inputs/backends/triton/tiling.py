@@ -1,12 +1,12 @@
 """How big a piece of attention one program takes. The sizes were tuned on an H100."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 import triton
 
 from attn_inputs.backends.protocol import AttentionSpec
+from attn_inputs.backends.triton.hardware import Hardware
 
 _SMALLEST_DOT = 16
 
@@ -19,22 +19,7 @@ class Tiling:
     stages: int
     programs_per_processor: int = 2  # keys are split until the device has this many programs
     min_split_keys: int = 256
-    registers: int | None = None  # a cap, so that two programs fit on one of Hopper's processors
-
-
-class Hardware(NamedTuple):
-    processors: int
-    shared_bytes: int
-    is_hopper: bool
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Hardware":
-        if device.type != "cuda":  # Triton's interpreter: quick, yet keys are still split
-            return cls(4, 227 << 10, is_hopper=True)
-        properties = torch.cuda.get_device_properties(device)
-        shared = getattr(properties, "shared_memory_per_block_optin", 64 << 10)
-        is_hopper = properties.major == 9 and not torch.version.hip
-        return cls(properties.multi_processor_count, shared, is_hopper)
+    registers: int | None = None  # a cap, so that more programs fit on one of Hopper's processors
 
 
 def padded(dim: int) -> int:
@@ -60,7 +45,10 @@ def choose_tiling(spec: AttentionSpec, queries: int, aligned: bool) -> Tiling:
         # leave the values' descriptor uninitialised, which gives wrong results.
         tiling = Tiling(min(queries, 32), 32, 4, 2, min_split_keys=128)
     else:
-        tiling = _fastest(max(spec.head_dim, spec.v_head_dim), queries)
+        dim = max(spec.head_dim, spec.v_head_dim)
+        # The largest tile leaves each thread too few registers, except on Hopper.
+        narrow, usual, wide = _FASTEST[queries if hardware.is_hopper else min(queries, 128)]
+        tiling = narrow if dim <= 64 else usual if dim <= 128 else wide
     while _shared_bytes(spec, tiling) > hardware.shared_bytes and tiling.keys > _SMALLEST_DOT:
         if tiling.stages > 2:
             tiling = replace(tiling, stages=tiling.stages - 1)
@@ -71,11 +59,6 @@ def choose_tiling(spec: AttentionSpec, queries: int, aligned: bool) -> Tiling:
     return tiling if hardware.is_hopper else replace(tiling, registers=None)
 
 
-def _fastest(dim: int, queries: int) -> Tiling:
-    narrow, usual, wide = _FASTEST[queries]
-    return narrow if dim <= 64 else usual if dim <= 128 else wide
-
-
 def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
     """The queries, the scores, and the keys and values in flight."""
     k_width, v_width = sum(dim_blocks(spec.head_dim)), padded(spec.v_head_dim)
@@ -83,18 +66,12 @@ def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
     return (tiling.queries * (k_width + tiling.keys) + streamed) * spec.dtype.itemsize
 
 
+_NARROW_PREFILL = Tiling(64, 64, 4, 3, 4, registers=128)
+_WIDE_PREFILL = Tiling(128, 64, 8, 3, 1)
 # By tile size, for head sizes up to 64, 128 and 256.
 _FASTEST = {
     16: (Tiling(16, 64, 4, 3, 4, 128), Tiling(16, 128, 4, 2, 2, 128), Tiling(16, 64, 4, 2, 2, 128)),
-    64: (Tiling(64, 64, 4, 3, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 2)),
-    128: (
-        Tiling(128, 64, 8, 3, registers=128),
-        Tiling(128, 32, 8, 3, registers=128),
-        Tiling(128, 64, 8, 3, 1),
-    ),
-    256: (
-        Tiling(128, 64, 8, 3, registers=128),
-        Tiling(256, 64, 16, 3, 1),
-        Tiling(128, 64, 8, 3, 1),
-    ),
+    64: (_NARROW_PREFILL, Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 2)),
+    128: (_NARROW_PREFILL, Tiling(128, 32, 8, 3, registers=128), _WIDE_PREFILL),
+    256: (Tiling(128, 64, 8, 3, registers=128), Tiling(256, 64, 16, 3, 1), _WIDE_PREFILL),
 }

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.protocol import AttentionSpec
+from attn_inputs.backends.triton.hardware import Hardware
 from attn_inputs.backends.triton.kernel import attend, key_source
 from attn_inputs.backends.triton.merge import PARTIAL_EXTRA, merge
 from attn_inputs.backends.triton.schedule import ITEM_SIZE, schedule
-from attn_inputs.backends.triton.tiling import Hardware, Tiling, dim_blocks, padded
+from attn_inputs.backends.triton.tiling import Tiling, dim_blocks, padded
 from attn_inputs.ops.launch import Kernel
 
 Strides = tuple[int, ...]
