@@ -58,7 +58,7 @@ CASES = {
     struct Child : Batch {
         Child(int size) : Batch{} { this->«size» = size; }
         int get() { return «old_len»; }
-        void set(int new_len) { ‹old_len› = new_len; }
+        void set(int new_len) { ⟦old_len⟧ = new_len; }
     };
     struct Hiding : Batch { int size; int get() { return size + Batch::«size»; } };
     int f(Batch x) { { Other x; x.size; } return x.«size»; }
@@ -76,7 +76,7 @@ CASES = {
     """,
     "templates and kernels": """
     template <typename P> __global__ void __launch_bounds__(128) kernel(const P p) { p.«size»; }
-    template <typename P> int never(P p) { return p.‹size›; }
+    template <typename P> int never(P p) { return p.⟦size⟧; }
     template <class T> struct Box { T item; T& get(); };
     template <class T> using Many = std::vector<T>;
     void launch(Batch b, Box<Batch> x, Box<Other> y, Many<Batch> z) {
@@ -86,7 +86,7 @@ CASES = {
     """,
     "preprocessor": """
     #define TWICE(size) ((size) * 2)
-    #define READ(x) (x).‹size›
+    #define READ(x) (x).⟦size⟧
     int f(Batch b, Other o) {
     #define LOCAL() \\
         b.«size» + \\

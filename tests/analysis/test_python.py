@@ -43,7 +43,7 @@ CASES = {
     def f(a: "Batch | None", b: Alias, c: module.Batch, d: Renamed, e: "list[Batch]", *f: Batch):
         return a.«size», b.«size», c.«size», d.«size», e[0].«size», f[0].«size»
     def g(x: Union[Batch, Other], y: Callable[[], Batch], z: type[Batch]):
-        return x.‹size›, y().«size», z(«size»=1).«size»
+        return x.⟦size⟧, y().«size», z(«size»=1).«size»
     """,
     "helpers": """
     T = TypeVar("T")
@@ -69,11 +69,11 @@ CASES = {
             x.«size»
         else:
             x.size
-        x.‹size›
+        x.⟦size⟧
     def g():
         x = Other()
         while True:
-            x.‹size›
+            x.⟦size⟧
             x = Batch(1)
     """,
     "members": """
@@ -102,8 +102,8 @@ CASES = {
     "callers": """
     def f(x): return x.«size»
     def g(x): return x.size
-    def h(x): return x.‹size›
-    def never(thing): return thing.‹size›
+    def h(x): return x.⟦size⟧
+    def never(thing): return thing.⟦size⟧
     class K:
         def __init__(self, x): self.x = x
         def m(self, y): return self.x.«size», y.«size»
@@ -138,13 +138,13 @@ CASES = {
     def f(b: Batch, o: Other):
         getattr(b, "«size»"), hasattr(o, "size"), setattr(b, '«old_len»', 1)
         [getattr(b, name) for name in NAMES]
-        defaults = {"«old_len»": "‹size›"}
+        defaults = {"«old_len»": "⟦size⟧"}
         defaults["«size»"] = 2
         for name, value in defaults.items(): setattr(b, name, value)
-        for label, name in [("‹old_len›", "«size»")]: getattr(b, name)
+        for label, name in [("⟦old_len⟧", "«size»")]: getattr(b, name)
         read(b, "«old_len»"), vars(b)["«size»"], b.__dict__.get("«size»")
-        for name in ["‹size›"]: getattr(b, name), getattr(o, name)
-        return {"‹size›": b.«size»}
+        for name in ["⟦size⟧"]: getattr(b, name), getattr(o, name)
+        return {"⟦size⟧": b.«size»}
     """,
     "keywords": """
     import dataclasses, functools
@@ -222,11 +222,11 @@ def test_a_written_constructor_keeps_its_keywords_in_step(tmp_path):
     --- a.py
     class Batch:
         __slots__ = ("«size»", "«old_len»")
-        def __init__(self, «size», ‹old_len›=0):
+        def __init__(self, «size», ⟦old_len⟧=0):
             new_len = 2
-            self.«size», self.«old_len» = «size», ‹old_len› * new_len
+            self.«size», self.«old_len» = «size», ⟦old_len⟧ * new_len
         @classmethod
-        def empty(cls, size): return cls(«size»=size, ‹old_len›=0)
+        def empty(cls, size): return cls(«size»=size, ⟦old_len⟧=0)
     """
     check(tmp_path, sample)
 
@@ -273,7 +273,7 @@ def test_an_inherited_field_is_renamed_in_its_base(tmp_path):
 def test_an_assumption_needs_evidence_and_is_reported(tmp_path):
     sample = """
     def f(x): return x.«size», x.rows, x.step
-    def g(x): return x.‹size›, x.colour, x.shade
+    def g(x): return x.⟦size⟧, x.colour, x.shade
     """
     outcome = check(tmp_path, TYPES + sample.lstrip("\n"))
     (assumed,) = [r for r in outcome.selection.renamed if r.verdict.reason]

@@ -171,7 +171,7 @@ CASES = {
         py::class_<PyAttentionInputs>(m, "PyAttentionInputs")
             .def(py::init<int>(), py::arg("rows"))
             .def_readwrite("cu_seqlens", &PyAttentionInputs::cu_seqlens)
-            .def_readwrite("cu_seqlens_device", &PyAttentionInputs::cu_seqlens_device)  // !stub-drift
+            .def_rw("cu_seqlens_device", &PyAttentionInputs::cu_seqlens_device)  // !stub-drift
             .def_readwrite("prefix_lengths", &PyAttentionInputs::kv_lengths)  // !stub-drift
             .def_readwrite("gone", &PyAttentionInputs::gone);  // !stub-drift
         py::class_<Params>(m, "Params").def("fill", &Params::fill, "cu_seqlens"_a, "n"_a = 1);

@@ -1,6 +1,6 @@
 """Sample trees whose text says what should become of each name.
 
-«name» is renamed, ‹name› is left and listed, and any other name is left without a word.
+«name» is renamed, ⟦name⟧ is left and listed, and any other name is left without a word.
 A line `--- path` starts a file.
 """
 
@@ -32,7 +32,7 @@ def read(root):
 
 
 def before(text):
-    return re.sub("[«»‹›]", "", text)
+    return re.sub("[«»⟦⟧]", "", text)
 
 
 def after(text, renames=RENAMES):
@@ -57,7 +57,7 @@ def check(root, sample, plan=PLAN):
     marked = [
         (name, text.count("\n", 0, match.start()) + 1)
         for name, text in files.items()
-        for match in re.finditer("‹", text)
+        for match in re.finditer("⟦", text)
     ]
     assert sorted(listed) == sorted(marked), (listed, marked)
     assert not outcome.errors

@@ -3,6 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cache
+from itertools import islice
 
 from attn_inputs.analysis.model import Kind, Type
 from attn_inputs.analysis.reference import Form, Reference
@@ -14,7 +16,8 @@ from attn_inputs.analysis.targets import Standing, Target, Targets, Verdict, und
 _ENOUGH = 3
 _MANY_USES = 5
 _MANY_FUNCTIONS = 3
-_NEARBY_BYTES = 20_000
+_ACCESS_CHAIN = re.compile(rb"\w++(?:(?:\.|->)\w++|\[\w*+\]|\(\))*+")
+_LINK = re.compile(rb"(?:\.|->)(?!__)(\w+)")
 Signs = dict[str, int]
 
 
@@ -39,6 +42,7 @@ def settle_unknown(targets: Targets, references: Sequence[Reference]) -> None:
 class _Evidence:
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
+        self._members_read = cache(_members_read)
         self._uses: Counter[tuple[Target, str]] = Counter()
         self._languages: set[tuple[Target, str]] = set()
         # The functions in which a variable of some name holds a target.
@@ -78,7 +82,7 @@ class _Evidence:
     def _signs(self, reference: Reference, target: Target) -> Signs:
         """Each reason to take the object for a `target`, with its weight."""
         name, targets = reference.name, self._targets
-        used = _members_used(reference) - {name}
+        used = self._members_used(reference) - {name}
         shared = used & targets.family_members(target)
         if targets.is_described(target) and len(used - shared) > max(len(shared), 1):
             return {}
@@ -98,6 +102,16 @@ class _Evidence:
             if targets.is_described(target)
             else 0,
         }
+
+    def _members_used(self, reference: Reference) -> set[str]:
+        """Every member that the function names on the same object."""
+        given, receiver = _members_given(reference), reference.receiver
+        if receiver is None:
+            return given
+        scope = receiver.enclosing("function_definition") or statement_of(receiver)
+        return (
+            given | self._members_read(scope)[receiver.source.data[receiver.start : receiver.end]]
+        )
 
     def _naming(self, reference: Reference, target: Target, rivals: list[Type]) -> int:
         holder = _holder_name(reference.receiver)
@@ -141,17 +155,19 @@ def _holder_name(receiver: Node | None) -> str:
     return _plain(call.name if call else last_name(receiver))
 
 
-def _members_used(reference: Reference) -> set[str]:
-    """Every member that the function names on the same object."""
-    receiver = reference.receiver
-    if receiver is None:
-        pairs = reference.node.enclosing("initializer_list") or reference.node
-        return set(re.findall(r"[{,]\s*\.(\w+)", pairs.text[:_NEARBY_BYTES]))
+def _members_given(reference: Reference) -> set[str]:
+    """The other members of a braced initializer or of a stand-in."""
     bags = (t.node for t in reference.verdict.rivals if t.kind is Kind.BAG and t.node)
     given = {name for bag in bags if (call := as_call(bag)) for name in call.keywords}
-    scope = receiver.enclosing("function_definition") or statement_of(receiver)
-    start = max(scope.start, receiver.start - _NEARBY_BYTES)
-    end = min(scope.end, receiver.end + _NEARBY_BYTES)
-    subject = re.escape(receiver.source.data[receiver.start : receiver.end][:200])
-    access = re.compile(rb"%b(?<![\w.>]%b)(?:\.|->)(?!__)(\w+)" % (subject, subject))
-    return given | {name.decode() for name in access.findall(receiver.source.data, start, end)}
+    braces = None if reference.receiver else reference.node.enclosing("initializer_list")
+    pairs = braces.of_kind("initializer_pair") if braces else ()
+    return given | {pair.children[0].text.lstrip(".") for pair in pairs}
+
+
+def _members_read(scope: Node) -> dict[bytes, set[str]]:
+    """For each object that `scope` names, the members that it names on it."""
+    found = defaultdict(set)
+    for match in _ACCESS_CHAIN.finditer(scope.source.data, scope.start, scope.end):
+        for link in islice(_LINK.finditer(match[0]), 10):
+            found[match[0][: link.start()]].add(link[1].decode())
+    return found

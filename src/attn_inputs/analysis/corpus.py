@@ -7,17 +7,16 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
 from attn_inputs.analysis.errors import RefusedFileError
-from attn_inputs.analysis.search import Context, Heads, words_in
+from attn_inputs.analysis.search import SCANS_BEFORE_INDEXING, Context, Heads, Words, words_in
 from attn_inputs.analysis.source import Source
 from attn_inputs.analysis.tree import Language, Tree
 
 MAX_FILE_BYTES = 4 << 20
-# Indexing every word costs about as much as this many scans.
-_SCANS_BEFORE_INDEXING = 40
 _LARGE_BYTES = 1 << 16
 _WIDE_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
@@ -35,6 +34,7 @@ class Corpus:
         } | {b";"}
         self._texts: dict[Language, dict[Path, bytes]] = {"python": {}, "cpp": {}}
         self._sources: dict[Path, Source | None] = {}
+        self._words = cache(Words)
         self._scans: Counter[Language] = Counter()
         self._indexes: dict[tuple[Language, object], dict[bytes, list[Path]]] = {}
         self._matches: dict[tuple[str, Context, Language], list[Path]] = {}
@@ -93,7 +93,7 @@ class Corpus:
             if (word, how, language) not in self._matches:
                 holders = self._holding(needle, language)
                 self._matches[word, how, language] = [
-                    p for p in holders if how.holds(needle, texts[p])
+                    p for p in holders if how.holds(needle, self._words(texts[p]))
                 ]
             paths = self._matches[word, how, language]
         return filter(
@@ -102,7 +102,7 @@ class Corpus:
 
     def _holding(self, needle: bytes, language: Language) -> list[Path]:
         self._scans[language] += 1
-        if self._scans[language] > _SCANS_BEFORE_INDEXING:
+        if self._scans[language] > SCANS_BEFORE_INDEXING:
             return self._index(language, words_in).get(needle, [])
         return [path for path, text in self._texts[language].items() if needle in text]
 

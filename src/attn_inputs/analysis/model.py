@@ -33,6 +33,7 @@ class Type(NamedTuple):
 # Every type that a value is known to take. Empty means that nothing is known.
 Types = tuple[Type, ...]
 _MAX_ALTERNATIVES = 24
+_MAX_NESTING = 4
 
 
 def union(groups: Iterable[Iterable[Type]]) -> Types:
@@ -49,7 +50,17 @@ def as_classes(types: Types) -> Types:
 
 
 def holder(name: str, *arguments: Types) -> Types:
-    return (Type(name, arguments=arguments),)
+    return _trimmed((Type(name, arguments=arguments),), _MAX_NESTING)
+
+
+def _trimmed(types: Types, depth: int) -> Types:
+    """Without a bound, `pair = (pair, pair)` would double a type with every line."""
+    return tuple(
+        t._replace(arguments=tuple(_trimmed(a, depth - 1) for a in t.arguments if depth))
+        if t.arguments
+        else t
+        for t in types
+    )
 
 
 class Declares(Enum):

@@ -23,7 +23,7 @@ from attn_inputs.analysis.python.dialect import Python
 from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import Call, alternatives
 
-# A longer chain of questions ends in "unknown", well before Python's stack does.
+# A longer chain of questions ends in "unknown", as does one that runs out of stack.
 _MAX_CHAIN = 70
 Answer = TypeVar("Answer")
 
@@ -68,6 +68,9 @@ class Program:
                 self._answers[key] = compute()
             except RefusedFileError as error:
                 self.corpus.refuse(error)
+            except RecursionError:
+                del self._answers[key]
+                return cast(Answer, unknown)
             finally:
                 self._chain -= 1
         answer: Answer = self._answers[key]

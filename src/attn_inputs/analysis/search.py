@@ -1,17 +1,50 @@
 """Text patterns that find the few files worth parsing for a name."""
 
 import re
+import string
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
-from attn_inputs.analysis.source import WORD_BYTES
-
-_WORDS_ONLY = bytes(byte if byte in WORD_BYTES else 32 for byte in range(256))
+_WORD_BYTES = frozenset((string.ascii_letters + string.digits + "_").encode())
+# Indexing every word of a text costs about as much as this many scans for one.
+SCANS_BEFORE_INDEXING = 40
+_WORDS_ONLY = bytes(byte if byte in _WORD_BYTES else 32 for byte in range(256))
 
 
 def words_in(text: bytes) -> set[bytes]:
     return set(text.translate(_WORDS_ONLY).split())
+
+
+class Words:
+    """Where whole words stand in a text."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        self._found: dict[bytes, list[int]] = {}
+
+    def offsets(self, word: bytes) -> list[int]:
+        if word not in self._found:
+            is_indexed = len(self._found) > 5 * SCANS_BEFORE_INDEXING and words_in(word) == {word}
+            self._found[word] = self._index.get(word, []) if is_indexed else self._scan(word)
+        return self._found[word]
+
+    def _scan(self, word: bytes) -> list[int]:
+        text, found, start = self.text, [], -1
+        while word and (start := text.find(word, start + 1)) >= 0:
+            around = (
+                text[max(start - 1, 0) : start] + text[start + len(word) : start + len(word) + 1]
+            )
+            if _WORD_BYTES.isdisjoint(around):
+                found.append(start)
+        return found
+
+    @cached_property
+    def _index(self) -> dict[bytes, list[int]]:
+        index = defaultdict(list)
+        for match in re.finditer(rb"\w+", self.text):
+            index[match[0]].append(match.start())
+        return index
 
 
 class Heads:
@@ -31,21 +64,18 @@ class Heads:
         return words_in(found)
 
 
-@dataclass(frozen=True)
 class Context:
     """Patterns for what stands just before a word, and just after it."""
 
-    before: bytes = b""
-    after: bytes = b""
+    def __init__(self, before: bytes = b"", after: bytes = b"") -> None:
+        self._before, self._after = re.compile(before + rb"\Z"), re.compile(after)
 
-    def holds(self, word: bytes, text: bytes) -> bool:
-        before = re.compile(self.before + rb"\Z")
-        for match in re.finditer(re.escape(word) + rb"(?!\w)" + self.after, text):
-            start = match.start()
-            is_whole = not start or text[start - 1] not in WORD_BYTES
-            if is_whole and before.search(text, max(start - 40, 0), start):
-                return True
-        return False
+    def holds(self, word: bytes, words: Words) -> bool:
+        return any(
+            self._after.match(words.text, start + len(word))
+            and self._before.search(words.text, max(start - 40, 0), start)
+            for start in words.offsets(word)
+        )
 
 
 _CLASS_NAME = (

@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import string
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -16,11 +15,11 @@ import tree_sitter_python
 
 from attn_inputs.analysis.cpp.masking import mask
 from attn_inputs.analysis.errors import RefusedFileError
+from attn_inputs.analysis.search import Words
 from attn_inputs.analysis.tree import Language
 
 MAX_DEPTH = 1000
 MAX_PARSE_SECONDS = 10
-WORD_BYTES = frozenset((string.ascii_letters + string.digits + "_").encode())
 # The parser sees every other encoding as ASCII letters, so that offsets are the file's own.
 _ASCII = bytes(range(128)) + b"z" * 128
 by_start = attrgetter("start")
@@ -120,7 +119,7 @@ class Source:
         self.path, self.data, self.language = path, data, language
         self._macros: list[tuple[int, bytes]] = []
         self._macro_roots: dict[int, Node] = {}
-        self._offsets: dict[str, list[int]] = {}
+        self._words = Words(data)
 
     @cached_property
     def root(self) -> Node:
@@ -148,11 +147,7 @@ class Source:
 
     def offsets(self, word: str, within: Node | None = None) -> list[int]:
         """Where `word` stands as a whole word."""
-        if word not in self._offsets:
-            matches = re.finditer(re.escape(word.encode()) + rb"(?!\w)", self.data)
-            starts = (match.start() for match in matches)
-            self._offsets[word] = [s for s in starts if not s or self.data[s - 1] not in WORD_BYTES]
-        found = self._offsets[word]
+        found = self._words.offsets(word.encode())
         if within is None:
             return found
         return found[bisect_right(found, within.start - 1) : bisect_right(found, within.end - 1)]

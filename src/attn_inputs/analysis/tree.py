@@ -44,7 +44,7 @@ class Tree:
         return path.relative_to(self.root).as_posix()
 
     def add(self, path: Path) -> None:
-        if language := LANGUAGES.get(path.suffix):
+        if language := LANGUAGES.get(path.suffix.lower()):
             self.files[path] = language
 
 
@@ -71,7 +71,7 @@ def _resolve(path: Path) -> Path:
         resolved = Path(os.path.realpath(path, strict=True))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    if not resolved.is_dir() and not (resolved.is_file() and resolved.suffix in LANGUAGES):
+    if not resolved.is_dir() and not (resolved.is_file() and resolved.suffix.lower() in LANGUAGES):
         raise InputError(f"{path}: not a Python, C++ or CUDA source file")
     return resolved
 
@@ -113,7 +113,9 @@ def _kept(entries: dict[str, os.DirEntry[str]], ignores: _Ignores) -> Iterator[o
     """Links are passed over: a target inside the tree is met under its own name."""
     for name, entry in sorted(entries.items()):
         is_folder = entry.is_dir(follow_symlinks=False)
-        is_source = name[name.rfind(".") :] in LANGUAGES and entry.is_file(follow_symlinks=False)
+        is_source = name[name.rfind(".") :].lower() in LANGUAGES and entry.is_file(
+            follow_symlinks=False
+        )
         is_wanted = name not in _TOOL_FOLDERS if is_folder else is_source
         if is_wanted and not _ignored(entry.path + "/" * is_folder, ignores):
             yield entry
