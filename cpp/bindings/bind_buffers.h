@@ -102,10 +102,11 @@ inline void bind_buffers(py::module_& module) {
 
   py::class_<Buffers>(module, "_Buffers")
       .def_readwrite("frozen", &Buffers::frozen)
+      .def_readwrite("planning", &Buffers::planning)
       .def_readwrite("blank", &Buffers::blank)
       .def_property_readonly("step", &Buffers::step)
       .def("capturing", [](const Buffers& buffers) { return buffers.ring().capturing(); })
-      .def("share", [](const Buffers& buffers) { buffers.ring().share_with_current_stream(); })
+      .def("take_over", [](const Buffers& buffers) { buffers.ring().take_over(); })
       .def("graph_inputs", &graph_inputs, "phase"_a, "rows"_a, "tokens"_a, "max_seqlen"_a,
            "max_kv_seqlen"_a, "combo_position_ids"_a);
 

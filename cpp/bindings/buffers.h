@@ -46,6 +46,9 @@ struct Buffer {
   Strided host_values;
   int64_t host_step = -1;  // the step that `host_filled` counts for
   int64_t host_filled = 0;
+  Memory host_padding;  // shown instead while the buffers are blank
+
+  bool needed[kPhaseCount] = {};  // read by a graph of that phase, or by one of its plans
 
   // Recent device views, by length. Their addresses never change, so steps can share them.
   std::array<py::object, 512> views;
@@ -119,7 +122,8 @@ class Buffers {
       return view(buffer, buffer.host, buffer.host.data(), length);
     }
     if (blank) {
-      const Memory padding(allocate_host_(length * buffer.width + 1, buffer.field().item_bytes));
+      Memory& padding = buffer.host_padding;
+      if (!padding) padding = Memory(allocate_host_(buffer.items(), buffer.field().item_bytes));
       pad(buffer, padding.data(), 0, length * buffer.width);
       return view(buffer, padding, padding.data(), length);
     }
@@ -148,12 +152,13 @@ class Buffers {
   }
 
   // Called as a graph's container hands out a device field.
-  virtual void note_graph_read(Buffer& buffer, Phase phase, py::handle view, int64_t length) = 0;
+  virtual void note_graph_read(Buffer& buffer, py::handle view, int64_t length) = 0;
 
   const py::object config;
   const py::object device;
-  bool frozen = false;  // a runner is warming up or capturing, or standing in for that on the CPU
-  bool blank = false;   // the device buffers hold only padding, for a capture
+  bool frozen = false;    // a runner is warming up or capturing, or standing in for that on the CPU
+  bool planning = false;  // a graph's plan is running
+  bool blank = false;     // the device buffers hold only padding, for a capture
 
  protected:
   void refuse_in_capture() const {

@@ -85,7 +85,7 @@ struct Inputs {
     }
     prepare_read(field, side, info(field).name.on(side));
     if (!slot) slot = read(field, side, group);
-    if (kind == Kind::Graph && side == Side::Device) note_read(field, group, slot);
+    if (kind == Kind::Graph) note_read(field, side, group, slot);
     return slot;
   }
 
@@ -95,8 +95,8 @@ struct Inputs {
     if (is_buffered(field)) {
       prepare_read(field, side, info(field).list_name.on(side));
       if (entries.empty()) entries = read_groups(field, side);
-      for (size_t g = 0; kind == Kind::Graph && side == Side::Device && g < entries.size(); ++g) {
-        note_read(field, static_cast<int>(g), entries[g]);
+      for (size_t g = 0; kind == Kind::Graph && g < entries.size(); ++g) {
+        note_read(field, side, static_cast<int>(g), entries[g]);
       }
     }
     const std::vector<py::object> shown = entries;  // making a tuple may run any finalizer
@@ -149,14 +149,12 @@ struct Inputs {
     other->group = static_cast<int>(wanted);
     for_each_grouped([&](Field field, Side side) {
       py::object& slot = other->fields.pair(field).on(side);
-      const int64_t stacked = stacked_groups(field, slot);
-      if (buffers || !fields.list(field).on(side).empty()) {
-        slot = py::object();
-      } else if (wanted < stacked) {
-        slot = py::object(slot[py::int_(wanted)]);
-      } else if (stacked > 0 || wanted != group) {
-        slot = py::object();
+      std::vector<py::object>& entries = other->fields.list(field).on(side);
+      if (entries.empty() && !buffers && stacked_groups(field, slot) > 0) {
+        for (const py::handle table : slot)
+          entries.push_back(py::reinterpret_borrow<py::object>(table));
       }
+      if (!entries.empty() || wanted != group) slot = py::object();
     });
     return other;
   }
@@ -236,10 +234,12 @@ struct Inputs {
     return entries;
   }
 
-  void note_read(Field field, int of_group, py::handle view) {
-    if (Buffer* const buffer = buffers->find(field, of_group)) {
-      buffers->note_graph_read(*buffer, phase, view, Buffers::length_of(*buffer, totals));
-    }
+  void note_read(Field field, Side side, int of_group, py::handle view) {
+    Buffer* const buffer = buffers->find(field, of_group);
+    if (buffer == nullptr) return;
+    if (buffers->planning || buffers->in_capture()) buffer->needed[static_cast<int>(phase)] = true;
+    if (side == Side::Host) return;
+    buffers->note_graph_read(*buffer, view, Buffers::length_of(*buffer, totals));
   }
 
   void check_rebinding(Field field, const char* name) const {

@@ -48,8 +48,8 @@ class TensorLoader {
     Memory memory;
   };
 
-  static std::pair<py::object, CopyJob> checked(py::handle given, const Target& target,
-                                                int64_t tokens, int64_t padded_tokens) {
+  std::pair<py::object, CopyJob> checked(py::handle given, const Target& target, int64_t tokens,
+                                         int64_t padded_tokens) const {
     const char* const name = target.name.c_str();
     const dl::Tensor& fixed = target.memory.tensor();
     if (tokens > padded_tokens || padded_tokens > fixed.shape[0]) {
@@ -75,6 +75,8 @@ class TensorLoader {
     // A complex tensor may be conjugated lazily, which its bytes don't show.
     if (found.dtype.code == dl::kComplex) source = source.attr("resolve_conj")();
     if (!found.is_contiguous()) source = source.attr("contiguous")();
+    // With `copy_outputs=False`, an output that is fed back may be one of the fixed tensors.
+    if (holds(found.data)) source = source.attr("clone")();
     if (!source.is(given)) found = describe(source, name);
 
     const int64_t token_bytes = fixed.items() / fixed.shape[0] * fixed.item_bytes();
@@ -82,6 +84,14 @@ class TensorLoader {
     const int64_t word = alignment % 8 == 0 ? 8 : alignment % 4 == 0 ? 4 : 1;
     return {source, flat_copy(found.data, target.memory.data(), word, tokens * token_bytes / word,
                               padded_tokens * token_bytes / word, Padding::Zero)};
+  }
+
+  bool holds(const char* address) const {
+    return std::any_of(targets_.begin(), targets_.end(), [&](const Target& target) {
+      const dl::Tensor& fixed = target.memory.tensor();
+      const char* const start = target.memory.data();
+      return address >= start && address < start + fixed.items() * fixed.item_bytes();
+    });
   }
 
   static std::string shape_text(const dl::Tensor& tensor, int first_dim) {

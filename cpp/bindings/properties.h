@@ -105,6 +105,12 @@ inline void set_flag(Inputs& inputs, int index, py::handle value) {
   if (!truth.load(value, false)) {
     refuse<py::type_error>(flag.name, " must be True or False, not ", type_name(value));
   }
+  const bool is_phase =
+      flag.member == &Fields::is_prefill || flag.member == &Fields::is_target_verify;
+  if (is_phase && inputs.buffers && current(inputs, flag) != static_cast<bool>(truth)) {
+    refuse<py::attribute_error>(flag.name, " can't be changed: the phase is that of the call that ",
+                                "made these inputs, and picks their graph");
+  }
   current(inputs, flag) = truth;
 }
 

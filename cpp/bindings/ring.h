@@ -98,12 +98,24 @@ class Ring {
     readers_.push_back(stream);
   }
 
+  // Orders the current stream after the last upload and all its readers, and makes it the uploads'.
+  void take_over() {
+    void* const stream = current_stream(device());
+    if (stream == stream_ && readers_.empty()) return;
+    link_.attr("take_over")();
+    stream_ = stream;
+    readers_.clear();
+  }
+
   // Waits for the next slot. Nothing has changed until it is launched.
   Slot acquire() {
+    if (launch_in_doubt_) link_.attr("drain")();
+    launch_in_doubt_ = false;
     // The slot's last upload, and the one after it: see `Buffers::host_start`.
     const int64_t needed = sequence_ + 2 - depth();
     if (passed_ < needed && !has_passed(needed)) wait_for(needed);
     release_kept();
+    take_over();
     const int64_t bytes = slots_.tensor().shape[1];
     char* const start = slots_.data() + next_index() * bytes;
     return {start, bytes, link_ ? staging_.data() : start, shape_};
@@ -121,16 +133,13 @@ class Ring {
       passed_ = ++sequence_;
       return;
     }
-    void* const stream = current_stream(device());
-    if (stream != stream_ || !readers_.empty()) {
-      link_.attr("take_over")();
-      stream_ = stream;
-      readers_.clear();
-    }
-    // If the driver refuses, torch's own launch raises the error in its usual words.
     const bool launched = driver_ && driver_->usable() &&
-                          driver_->launch_graph(driver_->graphs[next_index()], stream) == 0;
-    if (!launched) link_.attr("launch")(next_index());
+                          driver_->launch_graph(driver_->graphs[next_index()], stream_) == 0;
+    if (!launched) {  // torch can, or raises the driver's error in its usual words
+      launch_in_doubt_ = true;
+      link_.attr("launch")(next_index());
+      launch_in_doubt_ = false;
+    }
     ++sequence_;
   }
 
@@ -187,6 +196,7 @@ class Ring {
   int64_t sequence_ = 0;                             // of the last launch; the first is 1
   int64_t passed_ = 0;
   int forks_at_start_ = forks;
+  bool launch_in_doubt_ = false;  // interrupted: the device may or may not be reading the slot
   bool busy_ = false;
 };
 

@@ -12,12 +12,13 @@ class StaticBuffers : public Buffers {
                 py::object config, py::object device, int64_t ids_per_slot)
       : Buffers(std::move(ring), layout, std::move(allocate_host), std::move(config),
                 std::move(device)),
+        max_seq_len_(this->config.attr("max_seq_len").cast<int32_t>()),
         ids_per_slot_(ids_per_slot),
         states_(buffers_.size()),
         loads_(buffers_.size()) {}
 
-  // Returns the rows and tokens that the source turned out to have. `view` may be null.
-  std::pair<int64_t, int64_t> copy_from(Inputs& source, const Inputs* view) {
+  // Returns the source's rows, its tokens, and those of its longest row. `view` may be null.
+  std::tuple<int64_t, int64_t, int32_t> copy_from(Inputs& source, const Inputs* view) {
     const Ring::Turn turn(ring());
     refuse_in_capture();
     if (source.buffers == this) refuse("copy_from was given a view of the same StaticInputs");
@@ -29,7 +30,7 @@ class StaticBuffers : public Buffers {
                         : source.fields.is_prefill     ? Phase::Prefill
                                                        : Phase::Decode;
     const Totals totals = find_loads(source, phase);
-    if (view != nullptr) check_fit(*view, source, phase, totals);
+    if (view != nullptr) check_fit(*view, phase, totals);
     if (source.buffers) source.buffers->ring().share_with_current_stream();
 
     begin_step();
@@ -37,16 +38,19 @@ class StaticBuffers : public Buffers {
     add_flat_fields(slot);
     keep_host_tables(source);
     if (source.buffers) ring().keep(source.owner);
-    for (Load& load : loads_) {
+    for (const Load& load : loads_) {
       if (load.device.owner) ring().keep(load.device.owner);
-      load = {};
     }
     ring().launch(slot);
-    return {totals.rows, totals.tokens};
+    for (const Buffer& buffer : buffers_) {
+      const Strided& values = load_of(buffer).chosen().values;
+      state_of(buffer) = {values.rows, values.columns};
+    }
+    std::fill(loads_.begin(), loads_.end(), Load{});
+    return {totals.rows, totals.tokens, totals.max_input};
   }
 
-  void note_graph_read(Buffer& buffer, Phase phase, py::handle view, int64_t length) override {
-    if (in_capture()) state_of(buffer).captured[static_cast<int>(phase)] = true;
+  void note_graph_read(Buffer& buffer, py::handle view, int64_t length) override {
     const auto is_this = [&](const HandedOut& entry) { return entry.view.is(view); };
     if (std::none_of(handed_out_.begin(), handed_out_.end(), is_this)) {
       handed_out_.push_back({py::reinterpret_borrow<py::object>(view), &buffer, length});
@@ -56,7 +60,6 @@ class StaticBuffers : public Buffers {
 
  private:
   struct State {
-    bool captured[kPhaseCount] = {};
     int64_t rows = 0, columns = 0;  // the part of a table that may hold ids
   };
   struct Load {
@@ -112,17 +115,48 @@ class StaticBuffers : public Buffers {
         }
         load = {std::move(load.device), {}};
       }
-      if (!load.chosen() && state_of(buffer).captured[static_cast<int>(phase)]) {
+      if (load.device.owner && holds(load.device.values.data)) {  // the load would overwrite it
+        load.device =
+            SourceFinder::in_tensor(load.device.owner.attr("clone")(), buffer, Side::Device);
+      }
+      if (!load.chosen() && buffer.needed[static_cast<int>(phase)]) {
         refuse("the source has neither ", buffer.field().name.host, " nor ",
                buffer.field().name.device,
                buffer.field().by_group() ? text(" for cache group ", buffer.group) : "",
-               ", but a graph captured for its phase reads it");
+               ", but a graph of its phase, or a plan, reads it");
       }
       check_fit(buffer, load.host.values);
       check_fit(buffer, load.device.values);
       measure(buffer, load.chosen().values, totals);
     }
+    totals.tokens = std::max(totals.tokens, source.fields.total_tokens);
+    // RTP-LLM sets no maxima, and in decode its `input_lengths` are the prompts'.
+    totals.max_input =
+        longest(source.fields.max_seqlen, Field::input_lengths, phase != Phase::Decode);
+    totals.max_kv = longest(source.fields.max_kv_seqlen, Field::kv_lengths, true);
+    if (totals.max_kv > max_seq_len_) {
+      refuse("the source has a row of ", totals.max_kv,
+             " tokens, above max_seq_len=", max_seq_len_);
+    }
     return totals;
+  }
+
+  // A scalar if it is set, or else the largest of its field's host side.
+  int32_t longest(int64_t scalar, Field field, bool use_field) {
+    const Strided& lengths = load_of(*find(field, 0)).host.values;
+    const auto* const values = reinterpret_cast<const int32_t*>(lengths.data);
+    auto most = static_cast<int32_t>(scalar);
+    for (int64_t i = 0; scalar == 0 && use_field && i < lengths.columns; ++i) {
+      most = std::max(most, values[i * lengths.column_stride]);
+    }
+    return most;
+  }
+
+  // The buffers lie one after another.
+  bool holds(const char* address) const {
+    const Buffer& last = buffers_.back();
+    return address >= buffers_.front().device.data() &&
+           address < last.device.data() + last.capacity * last.row_bytes();
   }
 
   static void check_fit(const Buffer& buffer, const Strided& values) {
@@ -138,12 +172,11 @@ class StaticBuffers : public Buffers {
     }
   }
 
-  static void check_fit(const Inputs& view, const Inputs& source, Phase phase, Totals totals) {
-    const int64_t tokens = std::max(totals.tokens, source.fields.total_tokens);
-    if (totals.rows > view.totals.rows || tokens > view.totals.tokens ||
-        source.fields.max_seqlen > view.totals.max_input) {
-      refuse("a step of ", totals.rows, " rows and ", tokens, " tokens, at most ",
-             source.fields.max_seqlen, " a row, doesn't fit a view of ", view.totals.rows, ", ",
+  static void check_fit(const Inputs& view, Phase phase, Totals totals) {
+    if (totals.rows > view.totals.rows || totals.tokens > view.totals.tokens ||
+        totals.max_input > view.totals.max_input) {
+      refuse("a step of ", totals.rows, " rows and ", totals.tokens, " tokens, at most ",
+             totals.max_input, " a row, doesn't fit a view of ", view.totals.rows, ", ",
              view.totals.tokens, " and ", view.totals.max_input);
     }
     if (totals.rows > 0 && phase != view.phase) refuse("the step and the view differ in phase");
@@ -253,10 +286,8 @@ class StaticBuffers : public Buffers {
     };
     for (Buffer& buffer : buffers_) {
       const Load& load = load_of(buffer);
-      if (buffer.field().is_table()) {
-        state_of(buffer).rows = load.chosen().values.rows;
-        state_of(buffer).columns = load.chosen().values.columns;
-      } else if (load.device) {
+      if (buffer.field().is_table()) continue;
+      if (load.device) {
         slot.add(buffer.copy_from(load.device.values));
         if (!load.host) buffer.host_kind = Buffer::Host::Unknown;
       } else if (buffer.field().shape != Shape::Layers) {
@@ -299,6 +330,7 @@ class StaticBuffers : public Buffers {
     return write_host_values(buffer, {values, rows, buffer.width, buffer.width}, out);
   }
 
+  int32_t max_seq_len_;
   int64_t ids_per_slot_;
   std::vector<State> states_;  // beside `buffers_`
   std::vector<Load> loads_;    // likewise, during a call

@@ -68,13 +68,15 @@ class SourceFinder {
   Source in_builder(const Buffer& buffer, Side side) const {
     Buffers& buffers = *inputs_.buffers;
     if (buffer.field().by_group() && buffer.group >= buffers.groups()) return {};
-    const Buffer* const theirs = buffers.find(buffer.id, buffer.group);
+    Buffer* const theirs = buffers.find(buffer.id, buffer.group);
     if (theirs == nullptr) return {};
     const int64_t length = Buffers::length_of(*theirs, inputs_.totals);
     if (side == Side::Host) {
       if (buffer.field().is_table()) return {};
-      const bool constant = buffer.field().shape == Shape::Layers;
-      return {true, constant ? Strided{theirs->host.data(), 1, length} : theirs->host_values};
+      if (buffer.field().shape == Shape::Layers) return {true, {theirs->host.data(), 1, length}};
+      const bool was_read = theirs->host_step == buffers.step();  // and so may have been edited
+      return {true, was_read ? Strided{buffers.host_data(*theirs, length), 1, length}
+                             : theirs->host_values};
     }
     const char* const data = theirs->device.data();
     return {true,

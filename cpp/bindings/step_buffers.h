@@ -63,7 +63,7 @@ class StepBuffers : public Buffers {
     return std::make_unique<Inputs>(Inputs::Kind::Step, self, *this, phase, step_.totals);
   }
 
-  void note_graph_read(Buffer& buffer, Phase, py::handle, int64_t) override {
+  void note_graph_read(Buffer& buffer, py::handle, int64_t) override {
     if (buffer.id == Field::padding_offset && in_capture()) {
       refuse<std::runtime_error>("padding_offset_device depends on the step's own max_seqlen, ",
                                  "which a graph would freeze. Use batch_id_per_token_device and ",
@@ -137,13 +137,26 @@ class StepBuffers : public Buffers {
     // Ids that one slot can't hold go ahead, so the fields always travel last.
     size_t done = 0;
     while (step_.unsynced_ids > ids_per_slot_) {
-      done = add_gathers(slot, done);
-      ring().launch(slot);
+      done = send_changes(slot, done);
       slot = ring().acquire();
     }
     add_fields(slot);
-    add_gathers(slot, done);
+    send_changes(slot, done);
+    for (Buffer& buffer : buffers_) {
+      if (buffer.field().is_table()) buffer.host_kind = Buffer::Host::Callback;
+    }
+  }
+
+  // Launches the slot with the changes from `first` on that fit, and returns where it stopped.
+  size_t send_changes(Slot& slot, size_t first) {
+    const size_t end = add_gathers(slot, first);
     ring().launch(slot);
+    // Only now: if the launch raised, the next step must send them again.
+    for (size_t i = first; step_.stateful && i < end; ++i) {
+      const ChangedRow& change = step_.changes[i];
+      store_.mark_uploaded(change.group, step_.request_indices[change.row], change.position);
+    }
+    return end;
   }
 
   // Where a field starts in either side of `one_token_`.
@@ -166,7 +179,6 @@ class StepBuffers : public Buffers {
     FillTargets targets;
     for (Buffer& buffer : buffers_) {
       const FieldInfo& field = buffer.field();
-      if (field.is_table()) buffer.host_kind = Buffer::Host::Callback;
       if (field.is_table() || field.shape == Shape::Layers) continue;
 
       const int64_t count = length_of(buffer, step_.totals), bytes = count * field.item_bytes;
@@ -227,7 +239,6 @@ class StepBuffers : public Buffers {
       entries[place(i) - from] = -slot.index_of(record);
       *record = {request, change.synced, change.blocks.count, slot.index_of(ids)};
       ids = std::copy_n(change.blocks.ids + change.synced, change.unsynced(), ids);
-      if (step_.stateful) store_.mark_uploaded(change.group, request, change.position);
     }
     return end;
   }

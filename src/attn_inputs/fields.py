@@ -190,6 +190,12 @@ CARRIED = (
 PhaseName = Literal["decode", "prefill", "target_verify"]
 PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
 
+
+def check_phase(phase: str) -> None:
+    if phase not in PHASES:
+        raise ValueError(f"phase must be one of {', '.join(PHASES)}, not {phase!r}")
+
+
 TENSOR_NAMES = tuple(name for field in TENSOR_FIELDS for name in field.names)
 FIELD_NAMES = (*TENSOR_NAMES, *SCALARS, *FLAGS, *CARRIED)
 

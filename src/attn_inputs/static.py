@@ -8,7 +8,7 @@ from attn_inputs._core import PyAttentionInputs
 from attn_inputs.buffers.fixed import StaticBuffers, checked_config
 from attn_inputs.config import BatchConfig
 from attn_inputs.container.plans import Plan, refresh_plans
-from attn_inputs.fields import PHASES, PhaseName
+from attn_inputs.fields import PhaseName, check_phase
 
 
 class _View(NamedTuple):
@@ -35,6 +35,7 @@ class StaticInputs:
         per_token = _bounded("combo_positions_per_token", combo_positions_per_token, "limit", 64)
         self._buffers = StaticBuffers(checked_config(config), per_token)
         self._load = self._buffers.core.copy_from
+        self._matching_config = self.config
         # Held for good: a graph needs its view's plans, whether or not the engine keeps the view.
         self._views: dict[tuple[object, ...], _View] = {}
         self._views_by_id: dict[int, _View] = {}
@@ -54,8 +55,7 @@ class StaticInputs:
 
         `max_seqlen` bounds a row's query tokens. It defaults to 1 in decode, else to all of them.
         """
-        if phase not in PHASES:
-            raise ValueError(f"phase must be one of {', '.join(PHASES)}, not {phase!r}")
+        check_phase(phase)
         config = self.config
         rows = _bounded("batch_size", batch_size, "max_batch_size", config.max_batch_size)
         tokens = _bounded("total_tokens", total_tokens, "max_tokens", config.max_tokens)
@@ -74,20 +74,26 @@ class StaticInputs:
         Backends then plan again for every view that the step fits. Name the `view` that will be
         replayed to plan for it alone, and to have a step refused that doesn't fit it.
         """
-        if view is None:
-            rows, tokens = self._load(inputs, None)
-            for known in self._views.values():
-                if known.plans and _takes(known, rows, tokens, inputs):
-                    refresh_plans(known.inputs, known.plans)
-            return
-        chosen = self._views_by_id.get(id(view))
-        if chosen is None:
+        if view is not None and id(view) not in self._views_by_id:
             raise ValueError("view must be one that this StaticInputs' view() returned")
-        self._load(inputs, view)
-        if chosen.plans:
-            refresh_plans(view, chosen.plans)
+        config = inputs.config if isinstance(inputs, PyAttentionInputs) else None
+        if config is not None and config is not self._matching_config:
+            _check_same_caches(config, self.config)
+            self._matching_config = config
+
+        rows, tokens, longest = self._load(inputs, view)
+        for known in self._views.values() if view is None else [self._views_by_id[id(view)]]:
+            if known.plans and (
+                rows <= known.rows and tokens <= known.tokens and longest <= known.max_seqlen
+            ):
+                refresh_plans(known.inputs, known.plans)
 
 
-def _takes(view: _View, rows: int, tokens: int, inputs: PyAttentionInputs) -> bool:
-    """Whether an engine could replay this view for the step."""
-    return rows <= view.rows and tokens <= view.tokens and inputs.max_seqlen <= view.max_seqlen
+def _check_same_caches(source: BatchConfig, ours: BatchConfig) -> None:
+    """Slots and block ids only mean something in the cache that they were made for."""
+    for number, (theirs, group) in enumerate(zip(source.groups, ours.groups, strict=False)):
+        same_blocks = (theirs.block_size, theirs.split) == (group.block_size, group.split)
+        if not same_blocks or theirs.num_blocks > group.num_blocks:
+            raise ValueError(
+                f"cache group {number} is ({theirs}) in the source, but ({group}) here"
+            )

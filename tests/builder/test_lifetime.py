@@ -42,6 +42,17 @@ def test_tensor_fields_cannot_be_rebound():
     assert inputs.combo_position_ids_device.tolist() == [4, 5, 6]
 
 
+def test_edits_in_place_can_be_uploaded_but_the_phase_is_fixed(device):
+    builder = InputsBuilder(small_config(device))
+    builder.decode([]).upload()
+    inputs = builder.decode([0], block_ids=[[1]])
+    inputs.position_ids[0] = inputs.slot_mapping[0] = 9
+    inputs.upload()
+    assert inputs.position_ids_device.item() == inputs.slot_mapping_device.item() == 9
+    with pytest.raises(AttributeError, match="is_prefill can't be changed"):
+        inputs.is_prefill = True
+
+
 def test_a_step_plans_once_for_each_key_and_group():
     scheduler = Scheduler(InputsBuilder(mixed_config()), seed=0)
     calls = []

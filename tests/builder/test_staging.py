@@ -82,6 +82,29 @@ def test_the_wait_releases_the_gil_and_a_second_thread_is_refused(late):
 
 
 @interpreted
+@pytest.mark.parametrize("launched", [False, True])
+def test_changes_are_sent_again_after_an_interrupted_launch(late, launched, monkeypatch):
+    builder, link = late
+    launch = link.launch
+
+    def interrupted(slot):
+        if launched:
+            launch(slot)
+        raise KeyboardInterrupt
+
+    builder.blocks.assign(0, [5])
+    builder.decode([0], [0])
+    builder.blocks.assign(0, [9])
+    monkeypatch.setattr(link, "launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        builder.decode([1], [0])
+    monkeypatch.undo()
+    inputs = builder.decode([1], [0])
+    link.drain()
+    assert inputs.kv_cache_block_id_device.tolist() == [[9, 0]]
+
+
+@interpreted
 def test_a_lost_upload_is_an_error_not_a_hang(late):
     builder, link = late
     decode(builder, 0)

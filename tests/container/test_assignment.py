@@ -111,6 +111,7 @@ def test_for_group_never_shows_another_groups_tensor():
     assert inputs.for_group(0).slot_mapping.tolist() == [4]
     second = inputs.for_group(1)
     assert (second.kv_cache_block_id.tolist(), second.slot_mapping) == ([[2]], None)
+    assert second.for_group(0).kv_cache_block_id.tolist() == [[1]]
     with pytest.raises(ValueError, match="no cache group 2"):
         inputs.for_group(2)
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from attn_inputs import HostDeviceTensor, PyAttentionInputs
+from attn_inputs import HostDeviceTensor, InputsBuilder, PyAttentionInputs
 from attn_inputs.testing import no_sync
 from tests.support.late_device import hold_gpu
+from tests.support.reference import small_config
 from tests.support.tensors import ints, rtp_prefill
 
 
@@ -17,6 +18,15 @@ def test_upload_keeps_its_address_and_download_returns_a_new_tensor(device):
     twin *= 2
     assert pair.download().tolist() == pair.host.tolist() == [2, 6, 10]
     assert host.tolist() == [1, 3, 5]
+
+
+def test_the_default_device_plays_no_part(device):
+    builder, filled = InputsBuilder(small_config(device)), rtp_prefill(device)
+    with torch.device("meta"):
+        filled.upload()
+        filled.validate()
+        builder.prefill([3], block_ids=[[1]]).validate()
+    assert filled.cu_seqlens_device.tolist() == [0, 3, 4]
 
 
 def test_a_missing_side():

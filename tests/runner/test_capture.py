@@ -40,7 +40,7 @@ def sync(inputs):
     return inputs.kv_lengths_device.sum().item()
 
 
-def sync_unseen_by_torch(inputs):
+def sync_the_device(inputs):
     return torch.cuda.synchronize()
 
 
@@ -50,11 +50,12 @@ def sync_unseen_by_torch(inputs):
         ("cpu", read_host, "kv_lengths is a host tensor"),
         ("cpu", read_padding_offset, "padding_offset_device depends"),
         pytest.param("cuda", read_host, "kv_lengths is a host", marks=pytest.mark.gpu),
-        pytest.param("cuda", sync, "synchronizing", marks=pytest.mark.gpu),
-        pytest.param("cuda", sync_unseen_by_torch, "capturing", marks=pytest.mark.gpu),
+        pytest.param("cuda", sync, "synced", marks=pytest.mark.gpu),
+        pytest.param("cuda", sync_the_device, "synced", marks=pytest.mark.gpu),
     ],
 )
-def test_a_failed_capture_names_the_line_and_leaves_all_usable(on, mistake, message):
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_failed_capture_names_the_line_and_leaves_all_usable(on, mistake, message, is_first):
     builder, mistakes = InputsBuilder(small_config(on, groups=[])), []
 
     def forward(inputs):
@@ -64,7 +65,8 @@ def test_a_failed_capture_names_the_line_and_leaves_all_usable(on, mistake, mess
         return inputs.position_ids_device + noise
 
     runner = GraphRunner(builder, forward, [1, 2])
-    runner.run(builder.decode([0]))
+    if not is_first:
+        runner.run(builder.decode([0]))
     inputs = builder.decode([3, 4])
     torch.manual_seed(1)
     expected = torch.rand(1, device=on)
@@ -76,6 +78,7 @@ def test_a_failed_capture_names_the_line_and_leaves_all_usable(on, mistake, mess
     assert torch.rand(1, device=on) == expected
     assert on == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
     mistakes.clear()
+    gc.collect()
     assert runner.run(inputs).floor().tolist() == [3, 4]
     assert runner.run(builder.decode([7])).floor().tolist() == [7]
     if on == "cuda":
@@ -122,6 +125,20 @@ def test_a_plan_result_that_a_replay_would_miss_is_refused(device, plan):
     builder = InputsBuilder(small_config(device, groups=[]))
     with pytest.raises(RuntimeError, match="the plan 'frozen' gave"):
         GraphRunner(builder, forward, [1]).run(builder.decode([4]))
+
+
+@pytest.mark.gpu
+def test_a_capture_waits_for_other_streams_that_read_the_step():
+    builder, side = InputsBuilder(small_config("cuda", groups=[])), torch.cuda.Stream()
+    runner = GraphRunner(builder, lambda inputs: inputs.position_ids_device + 0, [1, 2])
+    runner.run(builder.decode([0])).clone()
+    inputs = builder.decode([5, 6])
+    with torch.cuda.stream(side):
+        positions = inputs.position_ids_device
+        copies = [(hold_gpu(0.0002), positions.clone())[1] for _ in range(300)]
+    runner.run(inputs)
+    torch.cuda.synchronize()
+    assert torch.stack(copies).tolist() == [[5, 6]] * 300
 
 
 @pytest.mark.gpu

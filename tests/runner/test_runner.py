@@ -147,6 +147,31 @@ def test_the_engines_positions_and_carried_objects_reach_the_graph(device):
         )
 
 
+def test_capturing_ahead_with_positions_and_an_idle_step(device):
+    builder, runner = cacheless(device, lambda inputs: inputs.combo_position_ids_device[1::2] + 0)
+    inputs = builder.decode([0] * 3)
+    inputs.combo_position_ids_device = ints(1, 2, 3, 4, 5, 6).to(device)
+    runner.capture(inputs)
+    assert runner.run(inputs).tolist() == [2, 4, 6]
+    assert runner.run(builder.decode([])).tolist() == []
+
+
+def test_an_eager_steps_outputs_are_copies_too(device):
+    builder, runner = cacheless(device, lambda inputs: inputs.position_ids_device)
+    output = runner.run(builder.decode([1] * 5))
+    builder.decode([7] * 5)
+    assert (runner.stats.eager, output.tolist()) == (1, [1] * 5)
+
+
+def test_uncopied_outputs_can_be_fed_back(device):
+    builder, runner = cacheless(device, lambda _, a, b: (a.add_(1), b), copy_outputs=False)
+    a, b = torch.tensor([[10, 20, 30], [1, 2, 3]], device=device)
+    a, b = runner.run(builder.decode([0] * 3), a=a, b=b)
+    a, b = runner.run(builder.decode([0] * 2), a=a[1:], b=b[1:])  # captures another bucket
+    a, b = runner.run(builder.decode([0] * 2), a=b, b=a)
+    assert (a.tolist(), b.tolist()) == ([3, 4], [22, 32])
+
+
 def test_bad_settings():
     with pytest.raises(ValueError, match="batch_sizes has 9, outside 1 to max_batch_size=8"):
         cacheless("cpu", batch_sizes=[9])

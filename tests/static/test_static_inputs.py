@@ -112,6 +112,7 @@ def test_the_device_side_wins_at_any_stride(device):
         ({"input_lengths": ints(*[1] * 9)}, "input_lengths has 9 entries.*room for 8"),
         ({"kv_cache_block_id": ints([1] * 5)}, "1 x 5, but the config has room for 8 x 4"),
         ({"kv_cache_block_id": ints(*[[[1]]] * 3)}, "3 cache groups"),
+        ({"kv_lengths": ints(17)}, "17 tokens, above max_seq_len=16"),
         ({"combo_position_ids": ints(1)}, "combo_positions_per_token"),
         ({"kv_cache_layer_to_group": ints(0, 1)}, "no layer_to_group"),
     ],
@@ -145,6 +146,42 @@ def test_the_source_must_have_what_its_phases_capture_read():
     static.copy_from(rtp_decode())
     with pytest.raises(ValueError, match="neither slot_mapping nor slot_mapping_device"):
         static.copy_from(rtp_prefill())
+
+
+def test_what_a_plan_reads_is_needed_too():
+    static = StaticInputs(two_groups("cpu"))
+    static.view(4, 4).planned("k", lambda inputs: inputs.kv_lengths.max())
+    with pytest.raises(ValueError, match="neither kv_lengths"):
+        static.copy_from(rtp_decode())
+
+
+def test_a_row_too_long_for_the_view_or_another_cache_is_refused():
+    static = StaticInputs(two_groups("cpu"))
+    with pytest.raises(ValueError, match="at most 3 a row"):
+        static.copy_from(rtp_prefill(), static.view(2, 8, "prefill", max_seqlen=2))
+    other = InputsBuilder(small_config(groups=[CacheGroup(8, 20)], max_seq_len=16))
+    with pytest.raises(ValueError, match=r"cache group 0 is \(block_size=8"):
+        static.copy_from(other.decode([0], block_ids=[[1]]))
+
+
+def test_a_source_may_be_made_of_the_views_own_tensors(device):
+    static = StaticInputs(two_groups(device))
+    view = static.view(2, 2)
+    static.copy_from(PyAttentionInputs(device, kv_lengths=ints(4, 6)))
+    kv = view.kv_lengths_device
+    static.copy_from(
+        PyAttentionInputs(device, sequence_lengths_device=kv, kv_lengths_device=kv + 1)
+    )
+    assert (view.sequence_lengths_device.tolist(), kv.tolist()) == ([4, 6], [5, 7])
+
+
+def test_an_edited_step_loads_as_edited(device):
+    inputs = InputsBuilder(small_config(device)).decode([3], block_ids=[[1]])
+    inputs.kv_lengths_device.sub_(2)
+    inputs.pair("kv_lengths").download()
+    static = StaticInputs(inputs.config)
+    static.copy_from(inputs)
+    assert static.view(1, 1).kv_lengths.item() == static.view(1, 1).kv_lengths_device.item() == 2
 
 
 def test_moved_buffers_are_refused(device):

@@ -95,15 +95,16 @@ class _FixedBuffers:
     @contextmanager
     def blanked(self) -> Iterator[None]:
         """Show every row as padding for a while, then put the pending step back."""
-        self.core.share()
+        self.core.take_over()
         saved = self._arena.clone()
         self.core.blank = True
         try:
             self._pad()
             yield
         finally:
-            self._arena.copy_(saved)
             self.core.blank = False
+            self._arena.copy_(saved)
+            self.core.take_over()  # streams that read the padding must wait again
 
 
 class StepBuffers(_FixedBuffers):

@@ -2,28 +2,27 @@
 
 import ctypes
 import gc
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from attn_inputs.buffers.shapes import RingShape
 
+_one_capture_at_a_time = threading.RLock()  # torch's random generator is shared by all
+
 
 @contextmanager
 def recording(graph: torch.cuda.CUDAGraph, pool: tuple[int, int] | None = None) -> Iterator[None]:
     """Capture on the current stream. `torch.cuda.graph` would sync and empty the cache."""
-    collecting = gc.isenabled()
-    gc.disable()  # collecting some dead graph would be an illegal call
-    try:
+    with _one_capture_at_a_time, ExitStack() as cleanup:
+        if gc.isenabled():
+            gc.disable()  # collecting some dead graph would be an illegal call
+            cleanup.callback(gc.enable)
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-        try:
-            yield
-        finally:
-            graph.capture_end()
-    finally:
-        if collecting:
-            gc.enable()
+        cleanup.callback(graph.capture_end)
+        yield
 
 
 class CudaLink:
@@ -112,6 +111,9 @@ class CudaLink:
     def capturing(self) -> bool:
         with torch.cuda.device(self._device):
             return torch.cuda.is_current_stream_capturing()
+
+    def drain(self) -> None:
+        self._streams[0].synchronize()
 
     def idle(self) -> bool:
         return self._streams[0].query()

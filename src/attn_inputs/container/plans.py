@@ -19,11 +19,12 @@ class Plan:
 
     def refresh(self, inputs: "PyAttentionInputs") -> None:
         buffers = inputs._buffers
-        frozen, buffers.frozen = buffers.frozen, False
+        before = buffers.frozen, buffers.planning
+        buffers.frozen, buffers.planning = False, True
         try:
             result = self.fn(inputs if inputs.group == self.group else inputs.for_group(self.group))
         finally:
-            buffers.frozen = frozen
+            buffers.frozen, buffers.planning = before
         if not self.captured:
             self.result = result
         elif result is not self.result:

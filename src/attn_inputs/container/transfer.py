@@ -25,8 +25,8 @@ def _can_hold(twin: torch.Tensor, host: torch.Tensor, device: torch.device) -> b
     return (
         (twin.shape, twin.dtype, twin.device.type) == (host.shape, host.dtype, device.type)
         and device.index in (None, twin.device.index)
-        and all(stride or size == 1 for stride, size in zip(twin.stride(), twin.shape, strict=True))
-        and twin.data_ptr() != host.data_ptr()
+        and all(stride or size <= 1 for stride, size in zip(twin.stride(), twin.shape, strict=True))
+        and (twin.data_ptr() != host.data_ptr() or not host.numel())
     )
 
 
@@ -37,7 +37,8 @@ def _upload(host: torch.Tensor, twin: torch.Tensor | None, device: torch.device)
     if device.type == "cuda":
         # Only a contiguous pinned copy is surely asynchronous, and torch keeps this one alive
         # until it has run. The caller's tensor is then free to change.
-        host = torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host.detach())
+        pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
+        host = pinned.copy_(host.detach())
     with torch.inference_mode(twin.is_inference()), torch.no_grad():
         return twin.copy_(host, non_blocking=True)
 
@@ -93,18 +94,13 @@ def download_pair(pair: "HostDeviceTensor") -> torch.Tensor:
 def upload_inputs(inputs: "PyAttentionInputs") -> None:
     device = inputs.device
     _check_usable(device)
-    if inputs._buffers is not None:  # all is there already, but for the engine's own field
-        if inputs.combo_position_ids is not None:
-            inputs.pair("combo_position_ids").upload()
-        return
-
     # What each device address holds. Where fields share one, only the first may overwrite it.
     holds: dict[int, torch.Tensor | None] = {
         twin.data_ptr(): None for host, twin in _twins(inputs) if host is None
     }
 
     def upload(host: torch.Tensor, twin: torch.Tensor | None) -> torch.Tensor:
-        taken = twin is not None and twin.data_ptr() in holds
+        taken = twin is not None and twin.numel() > 0 and twin.data_ptr() in holds
         if twin is not None and holds.get(twin.data_ptr()) is host:
             return twin
         twin = _upload(host, None if taken else twin, device)
@@ -113,8 +109,10 @@ def upload_inputs(inputs: "PyAttentionInputs") -> None:
 
     for field in TENSOR_FIELDS:
         if field.by_group and (hosts := getattr(inputs, field.list_names[0])):
-            twins = chain(getattr(inputs, field.list_names[1]), repeat(None))
-            setattr(inputs, field.list_names[1], list(map(upload, hosts, twins)))
+            old = getattr(inputs, field.list_names[1])
+            new = list(map(upload, hosts, chain(old, repeat(None))))
+            if list(map(id, new)) != list(map(id, old)):
+                setattr(inputs, field.list_names[1], new)
         host, twin = getattr(inputs, field.name), getattr(inputs, field.device_name)
         if host is not None and (uploaded := upload(host, twin)) is not twin:
             setattr(inputs, field.device_name, uploaded)

@@ -96,10 +96,8 @@ def validate(inputs: "PyAttentionInputs") -> None:
         for entry in sorted(entries, key=lambda entry: not entry.on_device)
         if entry.tensor.numel() and entry.field.shape is not Shape.ANY
     }
-    problems = [
-        *_shared_memory(entries),
-        *_unequal_sides(inputs, entries),
-        *disagreements(inputs, values),
-    ]
+    problems = [*_shared_memory(entries), *_unequal_sides(inputs, entries)]
+    with torch.device("cpu"):
+        problems += disagreements(inputs, values)
     if problems:
         raise ValueError("these inputs are inconsistent:\n" + "\n".join(f"- {p}" for p in problems))

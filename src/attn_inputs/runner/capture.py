@@ -1,7 +1,6 @@
 """Warm-up and capture of one CUDA graph, and the way back from a failed one."""
 
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,21 +29,12 @@ def naming_the_line(bucket: object) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)[2:] or traceback.extract_stack()
         theirs = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARIES))]
         frame = (theirs or frames)[-1]
+        cause = str(error)
+        if "when stream is capturing" in cause:
+            cause = f"it synced with the GPU, which a graph can't ({cause.splitlines()[0]})"
         raise CaptureError(
-            f"can't capture {bucket}: {error}\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+            f"can't capture {bucket}: {cause}\n  at {frame.filename}:{frame.lineno}: {frame.line}"
         ) from error
-
-
-@contextmanager
-def _syncs_as_errors() -> Iterator[None]:
-    """torch then raises before CUDA sees the sync, which would abort the capture."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
 
 
 class Capturer:
@@ -53,7 +43,7 @@ class Capturer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._anchor: torch.cuda.CUDAGraph | None = None
 
     def capture(self, call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         current = torch.cuda.current_stream(self._device)
@@ -66,28 +56,33 @@ class Capturer:
             current.wait_stream(self._stream)
 
     def _record(self, call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+        pool = (self._anchor or self._start_pool()).pool()
         graph = torch.cuda.CUDAGraph()
         failure: BaseException | None = None
         try:
-            with recording(graph, self._pool):
+            with recording(graph, pool):
                 try:
-                    with _syncs_as_errors():
-                        outputs = call()
+                    outputs = call()
                 except BaseException as error:  # ending the capture may raise over it
                     failure = error
         except RuntimeError as error:
-            self._recover(graph)
+            self._recover(graph, pool)
             failure = failure or error
         if failure is not None:
             raise failure
         return graph, outputs
 
-    def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _start_pool(self) -> torch.cuda.CUDAGraph:
+        """A pool dies with its last graph, and torch then fails on it. This graph outlasts all."""
+        anchor = torch.cuda.CUDAGraph()
+        with recording(anchor):
+            torch.zeros(1, device=self._device)
+        self._anchor = anchor
+        return anchor
+
+    def _recover(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         """After CUDA aborts a capture, torch still counts it as under way."""
         _aborted_graphs.append(graph)
         with suppress(RuntimeError):  # later releases have done this already
-            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
-        self._pool = torch.cuda.graph_pool_handle()
-        # Only the end of a capture takes the random generator out of capture mode.
-        with recording(torch.cuda.CUDAGraph()):
-            torch.zeros(1, device=self._device)
+            torch._C._cuda_endAllocateToPool(self._device.index, pool)
+        self._start_pool()  # and the end of a capture takes the random generator out of that mode

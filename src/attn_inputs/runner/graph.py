@@ -7,15 +7,12 @@ import torch
 
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.buffers.fixed import StepBuffers
-from attn_inputs.buffers.tensors import FixedTensors
 from attn_inputs.container.plans import refresh_plans
 from attn_inputs.fields import CARRIED
 from attn_inputs.runner.buckets import Bucket
 from attn_inputs.runner.capture import Capturer, naming_the_line
 from attn_inputs.runner.outputs import Outputs, Per
-
-# The engine's own positions have no buffer in the builder, so they travel with the step's tensors.
-COMBO_POSITIONS = "inputs.combo_position_ids_device"
+from attn_inputs.runner.tensors import PhaseTensors
 
 
 class BucketGraph:
@@ -25,18 +22,15 @@ class BucketGraph:
         self,
         bucket: Bucket,
         buffers: StepBuffers,
-        fixed: FixedTensors,
+        fixed: PhaseTensors,
         forward: Callable[..., Any],
         per: Per,
         capturer: Capturer | None,
         step: PyAttentionInputs | None,
     ) -> None:
-        self.loader = fixed.loader
+        self.load = fixed.load
         self._bucket, self._core, self._forward, self._per = bucket, buffers.core, forward, per
-        self._tensors = fixed.zeroed(bucket.total_tokens)
-        positions = self._tensors.pop(COMBO_POSITIONS, None)
-        if positions is not None and step is not None and step.combo_position_ids_device.dim() == 1:
-            positions = positions.flatten()
+        self._tensors, positions = fixed.zeroed(bucket.total_tokens)
         self._inputs = buffers.graph_inputs(*bucket, combo_position_ids=positions)
         self._plans = self._inputs._plans
         if step is not None:

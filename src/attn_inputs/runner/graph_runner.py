@@ -7,14 +7,15 @@ from typing import Generic, TypeVar, get_args
 
 import torch
 
-from attn_inputs._core import PlacementError, PyAttentionInputs
-from attn_inputs.buffers.tensors import FixedTensors, tensor_transport
+from attn_inputs._core import PyAttentionInputs
+from attn_inputs.buffers.tensors import tensor_transport
 from attn_inputs.builder import InputsBuilder
-from attn_inputs.fields import PHASES, PhaseName
+from attn_inputs.fields import PHASES, PhaseName, check_phase
 from attn_inputs.runner.buckets import Bucket, Buckets
 from attn_inputs.runner.capture import Capturer
-from attn_inputs.runner.graph import COMBO_POSITIONS, BucketGraph
-from attn_inputs.runner.outputs import Per
+from attn_inputs.runner.graph import BucketGraph
+from attn_inputs.runner.outputs import Outputs, Per
+from attn_inputs.runner.tensors import PhaseTensors, check_per_token
 
 Output = TypeVar("Output")
 
@@ -67,14 +68,13 @@ class GraphRunner(Generic[Output]):
         self._forward, self._per, self._copy_outputs = forward, outputs, copy_outputs
         self._transport = tensor_transport(builder.device)
         self._capturer = Capturer(builder.device) if builder.device.type == "cuda" else None
-        self._tensors: dict[PhaseName, FixedTensors] = {}
+        self._tensors: dict[PhaseName, PhaseTensors] = {}
         self._graphs: dict[Bucket, BucketGraph] = {}
         self._lock = threading.RLock()
 
     def bucket_for(self, phase: PhaseName, batch_size: int, total_tokens: int) -> Bucket | None:
         """The bucket that `run` would take for such a step, or None if it would run eagerly."""
-        if phase not in PHASES:
-            raise ValueError(f"phase must be one of {', '.join(PHASES)}, not {phase!r}")
+        check_phase(phase)
         return self._buckets.smallest(phase, batch_size, total_tokens)
 
     def run(self, inputs: PyAttentionInputs, /, **tensors: torch.Tensor) -> Output:
@@ -105,8 +105,13 @@ class GraphRunner(Generic[Output]):
                     )
             return self._run(bucket, inputs, tensors, rows, tokens, positions)
 
-    def capture(self, /, **example_tensors: torch.Tensor) -> None:
-        """Capture every bucket now. The examples give only names, dtypes and trailing shapes."""
+    def capture(
+        self, step: PyAttentionInputs | None = None, /, **example_tensors: torch.Tensor
+    ) -> None:
+        """Capture every bucket now. The examples give only names, dtypes and trailing shapes.
+
+        Pass the current `step` if `forward` reads `combo_position_ids` or a carried object.
+        """
         from rich.console import Console
         from rich.progress import track
 
@@ -122,7 +127,7 @@ class GraphRunner(Generic[Output]):
                 transient=True,
                 disable=not console.is_terminal,
             ):
-                self._capture(bucket, example_tensors, None)
+                self._capture(bucket, example_tensors, step)
 
     def _run(
         self,
@@ -134,68 +139,47 @@ class GraphRunner(Generic[Output]):
         positions: torch.Tensor | None,
     ) -> Output:
         if bucket is None:
-            return self._run_eagerly(inputs, tensors, tokens)
-        if positions is not None:
-            tensors[COMBO_POSITIONS] = _by_token(positions, tokens)
-        graph = self._graphs.get(bucket)
-        if graph is None:
-            _check_per_token(tensors, tokens, self._buffers.device)
-            graph = self._capture(bucket, tensors, inputs)
-        graph.loader.load(tensors, tokens, bucket.total_tokens)
-        outputs = graph.replay(inputs)
-        _ = inputs.batch_size  # raises if another thread built a step before the replay
-        stats = self.stats
-        stats.hits += 1
-        stats.real_tokens += tokens
-        stats.bucket_tokens += bucket.total_tokens
-        size = rows if self._per == "rows" else tokens
-        real: Output = outputs.real_part(size, self._copy_outputs)
+            outputs = self._run_eagerly(inputs, tensors, rows, tokens)
+        else:
+            graph = self._graphs.get(bucket)
+            if graph is None:
+                check_per_token(tensors, tokens, self._buffers.device)
+                # One may be an earlier output that lies in what the capture is about to overwrite.
+                tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+                graph = self._capture(bucket, tensors, inputs)
+            graph.load(tensors, positions, tokens, bucket.total_tokens)
+            outputs = graph.replay(inputs)
+            stats = self.stats
+            stats.hits += 1
+            stats.real_tokens += tokens
+            stats.bucket_tokens += bucket.total_tokens
+        _ = inputs.batch_size  # raises if another thread has built a step meanwhile
+        real: Output = outputs.real_part(
+            rows if self._per == "rows" else tokens, self._copy_outputs
+        )
         return real
 
     def _run_eagerly(
-        self, inputs: PyAttentionInputs, tensors: Mapping[str, torch.Tensor], tokens: int
-    ) -> Output:
-        _check_per_token(tensors, tokens, self._buffers.device)
+        self, inputs: PyAttentionInputs, tensors: Mapping[str, torch.Tensor], rows: int, tokens: int
+    ) -> Outputs:
+        check_per_token(tensors, tokens, self._buffers.device)
         with torch.no_grad():
             outputs = self._forward(inputs, **tensors)
         self.stats.eager += 1
-        return outputs
+        return Outputs(outputs, self._per, rows if self._per == "rows" else tokens)
 
     def _capture(
         self, bucket: Bucket, examples: Mapping[str, torch.Tensor], step: PyAttentionInputs | None
     ) -> BucketGraph:
-        """Nothing is kept of a capture that fails."""
+        """A capture that fails doesn't fix the phase's tensors."""
         fixed = self._tensors.get(bucket.phase)
         if fixed is None:
-            largest = next(self._buckets.of_phase(bucket.phase))
-            fixed = FixedTensors(self._transport, examples, largest.total_tokens)
+            capacity = next(self._buckets.of_phase(bucket.phase)).total_tokens
+            _, _, tokens, positions = (0, 0, 0, None) if step is None else self._current_step(step)
+            fixed = PhaseTensors(self._transport, capacity, examples, positions, tokens)
         graph = BucketGraph(
             bucket, self._buffers, fixed, self._forward, self._per, self._capturer, step
         )
         self._tensors[bucket.phase], self._graphs[bucket] = fixed, graph
         self.stats.captures += 1
         return graph
-
-
-def _by_token(positions: torch.Tensor, tokens: int) -> torch.Tensor:
-    if positions.dim() != 1:
-        return positions
-    if tokens == 0 or len(positions) % tokens:
-        raise ValueError(f"{len(positions)} combo_position_ids don't divide among {tokens} tokens")
-    return positions.reshape(tokens, -1)
-
-
-def _check_per_token(
-    tensors: Mapping[str, torch.Tensor], tokens: int, device: torch.device
-) -> None:
-    """Off the fast path: a replay's loader makes these checks itself."""
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-        if tensor.device != device:
-            raise PlacementError(f"{name} is on {tensor.device}, but the builder is on {device}")
-        if tensor.shape[:1] != (tokens,):
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}, but must have one entry for each of the"
-                f" step's {tokens} tokens"
-            )
