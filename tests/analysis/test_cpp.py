@@ -100,6 +100,13 @@ CASES = {
         ;
     }
     """,
+    "macros that name a class": """
+    class Handle : public Ref {
+        DEFINE_HANDLE(Handle, Ref, Batch);
+    };
+    int f(Handle h) { VISIT_FIELD(Batch, «size»); VISIT_FIELD(Other, size); return h->«size»; }
+    TO_JSON(Batch, rows, «old_len», «size»)
+    """,
     "test fixtures": """
     class Fixture : public testing::Test { protected: Batch batch_; Other other_; };
     TEST_F(Fixture, Reads) { EXPECT_EQ(batch_.«size», other_.size); }
@@ -167,3 +174,13 @@ def test_fields_that_lead_to_each_other_are_renamed_at_once(tmp_path):
         {"type": "Model", "fields": {"batch": "inputs"}},
     ]
     check(tmp_path, sample, Plan(rename=tables))
+
+
+@pytest.mark.parametrize("type_", ["Batch", "Batch::shape"])
+def test_the_fields_of_an_unnamed_struct(tmp_path, type_):
+    sample = """
+    --- a.cc
+    struct Batch { struct { int «size»; } shape; };
+    int f(Batch b) { return b.shape.«size»; }
+    """
+    check(tmp_path, sample, Plan(rename=[{"type": type_, "fields": {"size": "extent"}}]))

@@ -146,6 +146,12 @@ CASES = {
         for name in ["⟦size⟧"]: getattr(b, name), getattr(o, name)
         return {"⟦size⟧": b.«size»}
     """,
+    "names made at run time": """
+    def f(b: Batch, o: Other, stem):
+        getattr(b, ⟦f"{stem}_len"⟧), getattr(b, ⟦stem + "_len"⟧), getattr(b, f"{stem}_rows")
+        getattr(o, f"{stem}_len"), operator.attrgetter("«size»")(b)
+        mock.patch("pkg.Batch.«size»"), "{0.⟦size⟧}".format(b)
+    """,
     "keywords": """
     import dataclasses, functools
     def make(**overrides):
@@ -155,7 +161,7 @@ CASES = {
     def f(b: Batch, o: Other):
         dataclasses.replace(b, «size»=1), dataclasses.replace(o, size=1)
         functools.partial(Batch, «size»=1)
-        Batch(**{"«size»": 1}), make(«size»=2), dict(size=1), print(size=1)
+        Batch(**{"«size»": 1}), make(«size»=2), dict(⟦size⟧=1), print(size=1)
     """,
     "stand-ins": """
     class Fake:
@@ -227,6 +233,18 @@ def test_a_written_constructor_keeps_its_keywords_in_step(tmp_path):
             self.«size», self.«old_len» = «size», ⟦old_len⟧ * new_len
         @classmethod
         def empty(cls, size): return cls(«size»=size, ⟦old_len⟧=0)
+    """
+    check(tmp_path, sample)
+
+
+def test_a_parameter_that_is_only_spelled_like_the_field_stays(tmp_path):
+    sample = """
+    --- a.py
+    class Batch:
+        def __init__(self, size): self._rows = [0] * size
+        @property
+        def «size»(self): return len(self._rows)
+    Batch(size=1).«size»
     """
     check(tmp_path, sample)
 

@@ -85,6 +85,13 @@ def test_check_and_diff_write_nothing_and_the_diff_applies(tmp_path):
     assert read(tmp_path) == {"a.py": NEW}
 
 
+@pytest.mark.parametrize(("type_", "missing"), [("T", "T.tpyo"), ("Tpyo", "Tpyo")])
+def test_a_slip_in_the_plan_is_pointed_out(tmp_path, type_, missing):
+    plan = f'[[rename]]\ntype = "{type_}"\nfields = {{tpyo = "b"}}'
+    write(tmp_path, {"t.h": "struct T { int typo; };", "plan.toml": plan})
+    assert f"Found no {missing} in" in run("migrate", ".", "--plan", "plan.toml").stdout
+
+
 def test_a_refusal_shows_its_evidence(tmp_path):
     write(tmp_path, {"b.py": "x = PyAttentionInputs()\nx.cu_seqlens, x.input_lengths_device"})
     result = run("migrate", ".")

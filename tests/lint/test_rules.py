@@ -107,6 +107,15 @@ CASES = {
         return x.cu_seqlens_device[0].item<int>();  // !hidden-sync
     }
     """,
+    "the library's struct of pairs": """
+    --- a.cc
+    int f(attn_inputs::aten::PyAttentionInputs& x, Tensor t) {
+        x.cu_seqlens = {t, t.cuda()};
+        x.kv_lengths.device = t.cpu();  // !wrong-side
+        x.list(Field::slot_mapping), x.cu_seqlens.host[0].item<int>();
+        return x.cu_seqlens.device[0].item<int>();  // !hidden-sync
+    }
+    """,
     "aliases": """
     --- a.py
     def f(x: PyAttentionInputs, y: PyAttentionInputs, t, flag):

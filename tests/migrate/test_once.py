@@ -155,6 +155,13 @@ def test_a_legacy_view_keeps_the_old_names(tmp_path):
     assert read(tmp_path) == files
 
 
+def test_users_of_the_librarys_struct_are_left_alone(tmp_path):
+    code = b"#include <attn_inputs/torch.h>\nvoid f(PyAttentionInputs x) { x.cu_seqlens = {a, b}; }"
+    write(tmp_path, {"a.cc": code, "a.py": OLD})
+    migrate([tmp_path], LIBRARY)
+    assert read(tmp_path) == {"a.cc": code, "a.py": NEW}
+
+
 def test_since_renames_only_what_a_branch_added(tmp_path):
     write(tmp_path, {"a.py": OLD, "moved.py": OLD + b"# padding\n" * 20})
     git(tmp_path, "init")

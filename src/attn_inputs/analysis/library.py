@@ -1,9 +1,12 @@
 """What this library's own calls return, for trees that import it and don't define it."""
 
 from attn_inputs.analysis.model import Type, Types
+from attn_inputs.analysis.source import Node
+from attn_inputs.analysis.syntax import last_name
 from attn_inputs.fields import TYPE_NAME
 
 LEGACY_VIEW = "legacy_view"
+INCLUDES = ("<attn_inputs/", '"attn_inputs/')
 METHODS = ("validate", "clone", "upload", "pair", "for_group", "planned")
 PROPERTIES = ("device", "config", "group")
 _GIVE_INPUTS = {
@@ -20,3 +23,10 @@ INPUTS: Types = (Type(TYPE_NAME),)
 
 def method_result(owner: Type, name: str) -> Types:
     return INPUTS if name in _GIVE_INPUTS.get(owner.name, ()) else ()
+
+
+def side_of_pair(access: Node) -> Node | None:
+    """`inputs.field.device` around `inputs.field`: the library's C++ struct holds pairs."""
+    outer = access.parent
+    is_side = outer.kind == "field_expression" and last_name(outer) in ("host", "device")
+    return outer if is_side and outer.role != "function" else None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from attn_inputs.analysis.cpp.scopes import macro_calls
 from attn_inputs.analysis.model import Kind, Type, Types, union
 from attn_inputs.analysis.python.flow import Place, destinations
 from attn_inputs.analysis.source import Node
@@ -16,7 +17,6 @@ from attn_inputs.analysis.syntax import (
 from attn_inputs.analysis.targets import OTHER, Standing, Target, Targets, Verdict, undecided
 
 _MAX_CREATIONS = 8
-_MACRO_CALL = re.compile(r"\n\s*[A-Z][A-Z0-9_]+\(")
 UNKNOWN = Verdict(Standing.UNKNOWN)
 
 
@@ -71,7 +71,7 @@ class Ownership:
     def _is_partly_hidden(self, type_: Type) -> bool:
         """Whether a macro, or a base from outside the tree, may give the class more members."""
         return any(
-            t.kind is Kind.INSTANCE and (t.node is None or _MACRO_CALL.search(t.node.text))
+            t.kind is Kind.INSTANCE and (t.node is None or macro_calls(t.node))
             for t in self.program.lineage(type_)
         )
 

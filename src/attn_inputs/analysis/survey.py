@@ -7,33 +7,42 @@ from attn_inputs.analysis.cpp.references import CppReferences
 from attn_inputs.analysis.errors import RefusedFileError
 from attn_inputs.analysis.ownership import Ownership
 from attn_inputs.analysis.prose import Prose
+from attn_inputs.analysis.python.computed import computed_names
 from attn_inputs.analysis.python.references import PythonReferences
 from attn_inputs.analysis.reference import Form, Meaning, Reference
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import TEXT, string_value
-from attn_inputs.analysis.targets import OTHER, Targets, undecided
+from attn_inputs.analysis.targets import OTHER, Standing, Targets, undecided
 
 # Wraps the loop over files, to show progress.
 Progress = Callable[[Sequence[Source]], Iterable[Source]]
 
 
 class Survey:
-    def __init__(self, targets: Targets, progress: Progress = iter) -> None:
+    """With `selected_only`, the rest of the tree is read for its types but not searched."""
+
+    def __init__(
+        self, targets: Targets, progress: Progress = iter, selected_only: bool = False
+    ) -> None:
         self.targets, self.program = targets, targets.program
         self.ownership = Ownership(targets)
         self._python, self._cpp = PythonReferences(self.ownership), CppReferences(self.ownership)
         corpus = self.program.corpus
         names = sorted({name for t in targets.all for name in (*t.renames, *t.others)})
+        sources = corpus.holding_any([*names, *(target.name for target in targets.all)])
         found: list[Reference] = []
-        for source in progress(corpus.holding_any(names)):
+        for source in progress(
+            [s for s in sources if not selected_only or corpus.tree.selects(s.path)]
+        ):
             try:
-                found += sorted(self._read(source, names), key=lambda r: r.offset)
+                here = [*self._read(source, names), *computed_names(targets, source)]
+                found += sorted(here, key=lambda reference: reference.offset)
             except RefusedFileError as error:
                 corpus.refuse(error)
         settle_unknown(targets, found)
         self.prose = Prose(targets, found)
         for reference in found:
-            if reference.form is not Form.CODE:
+            if reference.form is not Form.CODE and reference.standing is Standing.OTHER:
                 reference.verdict = self.prose.settle(reference)
         self.references = [r for r in found if r.source.path not in corpus.refused]
 

@@ -115,7 +115,7 @@ class Targets:
         if type_.kind not in (Kind.INSTANCE, Kind.CLASS, Kind.EXTERNAL):
             return None
         wanted = [target for target in self.all if target.follows(name)]
-        for owner in program.lineage(type_):
+        for owner in (*self._around_unnamed(type_, name), *program.lineage(type_)):
             if target := next((t for t in wanted if self._is(owner, t)), None):
                 return target
             # In C++ a member hides its base's; in Python they are the same attribute.
@@ -127,6 +127,13 @@ class Targets:
                 return self._inheriting(owner, name, wanted)
         found = program.find_member(type_, name)
         return self._inheriting(found[0], name, wanted) if found else None
+
+    def _around_unnamed(self, type_: Type, name: str) -> Types:
+        """A plan may give the fields of a `struct { … } member;` under the class around it."""
+        node = type_.node
+        is_unnamed = node and node.kind in CLASSES and not node.child("name")
+        around = self.program.cpp.class_around(node.parent) if node and is_unnamed else ()
+        return tuple(t for t in around if name not in self.program.members(t))
 
     def among(self, types: Types) -> Target | None:
         """The target that one of `types` is, or derives from."""

@@ -11,12 +11,20 @@ from attn_inputs.analysis.program import Program
 from attn_inputs.analysis.reference import Form, Reference
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.survey import Progress, Survey
-from attn_inputs.analysis.syntax import ACCESSES, TEXT, assigned_to, call_of, call_taking, named_by
+from attn_inputs.analysis.syntax import (
+    ACCESSES,
+    TEXT,
+    assigned_to,
+    call_of,
+    call_taking,
+    last_name,
+    named_by,
+)
 from attn_inputs.analysis.targets import Target, Targets
 from attn_inputs.analysis.tree import Tree
 from attn_inputs.fields import OLD_NAMES, TENSOR_NAMES, TYPE_NAME
 from attn_inputs.lint.placement import Placement
-from attn_inputs.lint.schema import Schema
+from attn_inputs.lint.schema import Schema, device_name
 
 _APPENDS = ("append", "push_back", "emplace_back")
 
@@ -42,7 +50,7 @@ class Codebase:
         self.targets = Targets(
             self.program, [self.container, Target(library.LEGACY_VIEW, {}, names)]
         )
-        self.survey = Survey(self.targets, progress)
+        self.survey = Survey(self.targets, progress, selected_only=True)
         self.references = [r for r in self.survey.references if r.target and r.form is Form.CODE]
         self._real = [r for r in self.references if not self._is_on_stand_in(r)]
         # Each expression that reads or writes a field, with the field's current name.
@@ -50,6 +58,8 @@ class Codebase:
         self.placement = Placement(self.program, self.schema, self.accesses)
 
     def field(self, reference: Reference) -> str:
+        if last_name(library.side_of_pair(named_by(reference.node))) == "device":
+            return device_name(reference.name)
         is_legacy = reference.target is not self.container
         return OLD_NAMES.get(reference.name, reference.name) if is_legacy else reference.name
 
@@ -109,4 +119,5 @@ def _access(reference: Reference) -> Node | None:
     if node.kind in TEXT:
         call = call_taking(node.parent)
         return call.node if call and call.name == "getattr" else None
-    return named_by(node) if named_by(node).kind in ACCESSES else None
+    whole = named_by(node)
+    return library.side_of_pair(whole) or whole if whole.kind in ACCESSES else None

@@ -37,7 +37,7 @@ class Schema:
 
     def twin(self, field: str) -> str | None:
         field = ALIASES.get(field, field)
-        twin = host_name(field) if _is_device_name(field) else _device_name(field)
+        twin = host_name(field) if _is_device_name(field) else device_name(field)
         return twin if twin in self.members and self.side(twin) else None
 
 
@@ -45,7 +45,7 @@ def host_name(field: str) -> str:
     return field.replace("_device_by_group", "_by_group").removesuffix("_device")
 
 
-def _device_name(field: str) -> str:
+def device_name(field: str) -> str:
     stem = field.removesuffix("_by_group")
     return f"{stem}_device{field[len(stem) :]}"
 

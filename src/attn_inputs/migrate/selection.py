@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from attn_inputs.analysis import library
 from attn_inputs.analysis.reference import Form, Reference
 from attn_inputs.analysis.survey import Survey
+from attn_inputs.analysis.syntax import named_by
 from attn_inputs.analysis.targets import Standing, Target
+from attn_inputs.fields import TYPE_NAME
 from attn_inputs.migrate.evidence import HalfwayError, check_definitions, done_by_hand
 from attn_inputs.migrate.git import Branch
 from attn_inputs.migrate.history import History
@@ -31,20 +34,15 @@ class Selector:
         self.selection = Selection()
         for target in survey.targets.all:
             self._select(target)
-        for name in ("renamed", "undecided"):
-            found = set(getattr(self.selection, name))
-            setattr(self.selection, name, [r for r in survey.references if r in found])
+        # Back into the order of the files.
+        renamed, undecided = set(self.selection.renamed), set(self.selection.undecided)
+        self.selection.renamed = [r for r in survey.references if r in renamed]
+        self.selection.undecided = [r for r in survey.references if r in undecided]
 
     def _select(self, target: Target) -> None:
         reused = self._history.reused_names(target)
         check_definitions(self._survey.targets, target, reused)
-        relevant = [
-            r
-            for r in self._survey.references
-            if target.follows(r.name)
-            and r.target in (target, None)
-            and r.standing is not Standing.OTHER
-        ]
+        relevant = self._relevant(target)
         fresh = {r for r in relevant if self._is_fresh(r, target)}
         skipped = self._done_by_hand(target, reused, [r for r in relevant if r in fresh])
         if skipped:
@@ -60,6 +58,18 @@ class Selector:
             elif self._branch is None and reference.form is Form.CODE:
                 past.append(reference)
         self._take_stragglers(past, reused)
+
+    def _relevant(self, target: Target) -> list[Reference]:
+        references = (r for r in self._survey.references if r.standing is not Standing.OTHER)
+        found = [r for r in references if target.follows(r.name) and r.target in (target, None)]
+        if target.name != TYPE_NAME:
+            return found
+        # The library's own C++ struct never had the old names.
+        targets, corpus = self._survey.targets, self._survey.program.corpus
+        languages = {t.node.source.language for t in targets.definitions[target] if t.node}
+        if "cpp" not in languages and any(map(corpus.mentions, library.INCLUDES)):
+            return [r for r in found if r.source.language == "python"]
+        return [r for r in found if not library.side_of_pair(named_by(r.node))]
 
     def _is_fresh(self, reference: Reference, target: Target) -> bool:
         """Whether no run has been over this name."""

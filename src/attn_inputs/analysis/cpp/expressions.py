@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from attn_inputs.analysis import containers
+from attn_inputs.analysis.cpp.scopes import macro_calls
 from attn_inputs.analysis.model import Kind, Type, Types, holder, union
 from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import Call, as_call, indexed, last_name, name_node, owner_of
@@ -45,7 +46,20 @@ def infer(program: "Program", node: Node) -> Types:
 def owners(program: "Program", access: Node) -> Types:
     """The classes whose member `access` names."""
     types = program.types(owner_of(access))
-    return _dereferenced(program, types) if access.operator == "->" else types
+    if access.operator != "->":
+        return types
+    return union(
+        _behind_macro(program, t, last_name(access)) for t in _dereferenced(program, types)
+    )
+
+
+def _behind_macro(program: "Program", type_: Type, name: str) -> Types:
+    """A handle may get its `operator->` from a macro, as in `DEFINE_HANDLE(Handle, Object)`."""
+    macros = macro_calls(type_.node) if type_.node and not program.find_member(type_, name) else []
+    if not macros:
+        return (type_,)
+    named = union(program.declared(word) for macro in macros for word in macro)
+    return tuple(t for t in named if program.find_member(t, name))
 
 
 def _dereferenced(program: "Program", types: Types) -> Types:

@@ -23,7 +23,8 @@ _INCLUDE = re.compile(rb'#\s*include\s*["<]([^">]+)')
 
 
 def class_type(definition: Node) -> Type:
-    name = scopes.class_name(definition)
+    """An unnamed struct goes by the variable that it declares."""
+    name = scopes.class_name(definition) or scopes.declared_name(definition.parent)
     return Type(name.text if name else "", node=definition)
 
 

@@ -13,6 +13,8 @@ from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import FUNCTIONS, call_taking, last_name, named_by, owner_of
 from attn_inputs.analysis.targets import OTHER, Standing, Verdict, undecided
 
+_MACRO_WITH_CLASS = re.compile(rb"\b[A-Z][A-Z0-9_]+\((?:\w+,\s*)??(?:\w+::)*([A-Z]\w*),[\w\s,]*\Z")
+
 
 class CppReferences:
     def __init__(self, ownership: Ownership) -> None:
@@ -58,12 +60,21 @@ class CppReferences:
         macro = next((n for n in node.ancestors() if n.role == "macro"), None)
         if bindings or (macro and _is_macro_parameter(macro, name)):
             return Meaning(OTHER)
+        if classes := self._named_in_macro(node):
+            return self._on(classes, name)
         around = cpp.class_around(node)
         if self._ownership.targets.among(around):
             return self._implicit(around, node)
         # A macro's body is expanded somewhere else, and a broken parse hides the class.
         is_cut_off = macro or node.enclosing("ERROR")
         return Meaning(UNKNOWN if is_cut_off or (around and not cpp.lookup(node)) else OTHER)
+
+    def _named_in_macro(self, node: Node) -> Types:
+        """The target in `MACRO(Target, …, field)`."""
+        source, start = node.source, max(node.start - 400, 0)
+        match = _MACRO_WITH_CLASS.search(source.data, start, node.start)
+        classes = self._program.declared(source.node_at(match.start(1))) if match else ()
+        return classes if self._ownership.targets.among(classes) else ()
 
     def _implicit(self, classes: Types, node: Node) -> Meaning:
         """A member that is written without `this->`."""

@@ -1,11 +1,14 @@
 """The names that each C++ scope declares."""
 
+import re
 from collections.abc import Iterator
 
 from attn_inputs.analysis.model import Binding, Declares, Step
 from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import CLASSES, name_node, signature_of
 
+_MACRO_CALL = re.compile(rb"\n[ \t]*[A-Z][A-Z0-9_]+\(([\w\s,:]*)")
+_WORD = re.compile(rb"\w+")
 _DECLARATIONS = (
     "declaration",
     "field_declaration",
@@ -93,6 +96,14 @@ def class_name(definition: Node) -> Node | None:
     if name := definition.child("name"):
         return name_node(name)
     return declared_name(definition.parent) if definition.parent.kind == "type_definition" else None
+
+
+def macro_calls(definition: Node) -> list[list[Node]]:
+    """The names given to each macro that opens a line of a class."""
+    source = definition.source
+    calls = _MACRO_CALL.finditer(source.data, definition.start, definition.end)
+    words = (_WORD.finditer(source.data, *call.span(1)) for call in calls)
+    return [[source.node_at(word.start()) for word in call] for call in words]
 
 
 def is_anonymous(definition: Node) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from attn_inputs.analysis.model import Kind, Type, Types, instances, union
 from attn_inputs.analysis.ownership import Ownership
 from attn_inputs.analysis.python import scopes
+from attn_inputs.analysis.python.computed import LOOKUPS
 from attn_inputs.analysis.python.expressions import BAGS, COPIES, COPY_METHODS
 from attn_inputs.analysis.python.flow import KEY, Place, destinations
 from attn_inputs.analysis.reference import Meaning, agree
@@ -12,6 +13,7 @@ from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import (
     Call,
     as_call,
+    call_of,
     call_taking,
     function_name,
     last_name,
@@ -21,7 +23,8 @@ from attn_inputs.analysis.syntax import (
 from attn_inputs.analysis.targets import OTHER, Standing, undecided
 
 _CONSTRUCTORS = ("__init__", "__new__")
-_BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "object", "__setattr__", "__getattribute__")
+# `object` is `mock.patch.object`.
+_BY_NAME = (*LOOKUPS, "object", "__setattr__", "__getattribute__")
 _AS_DICT = ("vars", "asdict", "_asdict", "model_dump")
 
 
@@ -29,13 +32,15 @@ class PythonReferences:
     def __init__(self, ownership: Ownership) -> None:
         self._ownership, self._program = ownership, ownership.program
 
-    def of_name(self, node: Node) -> Meaning:
+    def of_name(self, node: Node) -> Meaning | None:
+        """None for a key of `dict(…)` that is not seen to be used as a member's name."""
         name, parent = node.text, node.parent
         if node.role == "attribute":
             return self._attribute(parent, name)
         if parent.kind == "keyword_argument" and node.role == "name":
             call = call_taking(node)
-            return agree(self._keyword(call, name)) if call else Meaning(OTHER)
+            meanings = list(self._keyword(call, name)) if call else []
+            return None if call and call.name == "dict" and not meanings else agree(meanings)
         if parent.kind == "keyword_pattern" and (pattern := node.enclosing("class_pattern")):
             return self._on(self._program.declared(pattern.children[0]), name)
         return self._variable(node)
@@ -81,6 +86,8 @@ class PythonReferences:
         """A constructor's keyword goes with the field of its name, unless that goes private."""
         python = self._program.python
         if function_name(function) not in _CONSTRUCTORS or name not in _parameter_names(function):
+            return Meaning(OTHER)
+        if not _feeds_field(function, name):
             return Meaning(OTHER)
         verdict = self._ownership.judge(python.class_around(function), name)
         if verdict.target is None:
@@ -157,6 +164,8 @@ class PythonReferences:
             return call.positional[0]
         if call and node in call.positional[:1] and call.name in _BY_NAME[-2:]:
             return call.receiver
+        if call and call.name == "attrgetter" and (applied := call_of(call.node)):
+            return next(iter(applied.positional), None)
         container = None
         if call and call.name in ("get", "pop", "setdefault") and node in call.positional[:1]:
             container = call.receiver
@@ -203,6 +212,15 @@ def _may_bind_members(scope: Node, name: Node) -> bool:
         next(scopes.scopes_around(name)) is scope
         or name.enclosing(*scopes.COMPREHENSIONS) is not None
     )
+
+
+def _feeds_field(constructor: Node, name: str) -> bool:
+    """Whether the parameter may end up in the field, and isn't just spelled like it."""
+    source, body = constructor.source, constructor.child("body")
+    uses = source.words(name, body)
+    is_stored = any(use.role == "attribute" for use in uses)
+    hands_on = any(source.offsets(word, body) for word in (*_CONSTRUCTORS, "__setattr__"))
+    return is_stored or hands_on or not uses
 
 
 def _parameter_names(function: Node) -> list[str]:

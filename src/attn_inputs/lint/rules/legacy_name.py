@@ -14,6 +14,7 @@ Write:
         return inputs.input_lengths_device
 """
 
+# attn-inputs: ignore-file[stale-name]
 from collections.abc import Iterator
 
 from attn_inputs.fields import ALIASES

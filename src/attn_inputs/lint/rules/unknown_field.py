@@ -20,6 +20,7 @@ from collections.abc import Iterator
 
 from attn_inputs.analysis.cpp.expressions import owners
 from attn_inputs.analysis.model import Kind, Types
+from attn_inputs.analysis.python.computed import LOOKUPS
 from attn_inputs.analysis.python.flow import Place, destinations
 from attn_inputs.analysis.source import Node, Source
 from attn_inputs.analysis.syntax import (
@@ -32,8 +33,6 @@ from attn_inputs.analysis.syntax import (
 from attn_inputs.fields import ALIASES, TYPE_NAME
 from attn_inputs.lint.codebase import Codebase
 from attn_inputs.lint.finding import Problem
-
-_BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 
 
 def check(codebase: Codebase) -> Iterator[Problem]:
@@ -49,10 +48,13 @@ def check(codebase: Codebase) -> Iterator[Problem]:
 def _suspects(codebase: Codebase, source: Source) -> Iterator[tuple[Node, str, Types]]:
     """The unfamiliar names that are looked up on something, with that thing's types."""
     program = codebase.program
-    by_name = source.language == "python" and any(map(source.offsets, _BY_NAME))
+    by_name = source.language == "python" and any(map(source.offsets, LOOKUPS))
     for node in codebase.nodes(source):
         if node.kind in ACCESSES and (name := name_node(node)) and _is_strange(codebase, name.text):
             is_cpp = source.language == "cpp"
+            # The field table does not list the C++ struct's methods.
+            if is_cpp and node.role == "function" and not codebase.schema.definitions:
+                continue
             types = owners(program, node) if is_cpp else program.types(owner_of(node))
             yield name, name.text, types
         elif node.kind == "keyword_argument" and _is_strange(codebase, node.children[0].text):
@@ -66,7 +68,7 @@ def _suspects(codebase: Codebase, source: Source) -> Iterator[tuple[Node, str, T
 def _looked_up_on(codebase: Codebase, string: Node) -> Iterator[Node]:
     for node, nesting in destinations(codebase.program, Place(string)):
         call = call_taking(node)
-        if call and not nesting and call.name in _BY_NAME and node in call.positional[1:2]:
+        if call and not nesting and call.name in LOOKUPS and node in call.positional[1:2]:
             yield call.positional[0]
 
 

@@ -1,0 +1,15 @@
+- id: attn-inputs-lint
+  name: attn-inputs lint
+  description: Check how PyAttentionInputs is used in Python, stubs, C++ and CUDA.
+  entry: attn-inputs lint
+  language: python
+  files: \.(pyi?|c|cc|cpp|cxx|h|hh|hpp|hxx|inl|cu|cuh|hip)$
+  require_serial: true
+
+- id: attn-inputs-migrate
+  name: attn-inputs migrate --check
+  description: Fail while a field has an old name that `attn-inputs migrate` would rename.
+  entry: attn-inputs migrate --check .
+  language: python
+  files: \.(pyi?|c|cc|cpp|cxx|h|hh|hpp|hxx|inl|cu|cuh|hip)$
+  pass_filenames: false
