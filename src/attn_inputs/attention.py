@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attn_inputs import _core
 from attn_inputs._core import PyAttentionInputs
-from attn_inputs.backends import Backend, KVCache
+from attn_inputs.backends import Backend, KVCache, hand_filled
 from attn_inputs.backends.checks import check_step, check_types
 from attn_inputs.backends.layer import Layer
 from attn_inputs.ops.kv_cache import write_kv_cache
@@ -86,7 +86,8 @@ class Attention:
             output: torch.Tensor = _operator(q, k, v, k_cache, v_cache, inputs._token, name)
             return output
         except AttributeError:
-            check_types(q, k, v, inputs, cache)
+            caches = zip(("k_cache", "v_cache"), () if cache is None else cache, strict=False)
+            check_types(inputs, q=q, k=k, v=v, **dict(caches))
             raise
 
     def __repr__(self) -> str:
@@ -128,12 +129,16 @@ class _Dispatcher:
         if inputs.group != self._group or (inputs.config is None and _has_stacked_table(inputs)):
             inputs = inputs.for_group(self._group)
         tokens = q.shape[0]
+        if inputs.config is None and tokens:
+            inputs = hand_filled.for_attention(inputs, cache)
         check_step(inputs, tokens, k.shape[0], v.shape[0], cached=cache is not None)
         if tokens == 0:
             return q.new_empty(0, self._layer.num_heads, self._layer.v_head_dim)
         if cache is None:
             return backend.attend(q, k, v, inputs, None)
         k_cache, v_cache = cache
+        if k_cache is v_cache and k is not v:
+            raise ValueError("k_cache and v_cache are one tensor, so v would overwrite k")
         write_kv_cache(k, v, k_cache, v_cache, inputs.slot_mapping_device)
         return backend.attend(q, k, v, inputs, (k_cache, v_cache))
 

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from attn_inputs._core import PyAttentionInputs
-from attn_inputs.backends.checks import require
-from attn_inputs.backends.mask import check_window, visible_keys
+from attn_inputs.backends.checks import check_types
+from attn_inputs.backends.hand_filled import row_lengths
+from attn_inputs.backends.mask import check_window, key_ranges
 
 _MAX_ROWS = 32
 _MAX_RUNS = 12  # of block ids, in one row
@@ -28,9 +29,9 @@ def show(
 
     It reads the host sides only, so it never syncs. Large steps are scaled to fit the terminal.
     """
+    check_types(inputs)
     check_window(window)
-    require(inputs, "cu_seqlens", "kv_lengths")
-    new, kv_lengths = inputs.cu_seqlens.diff().long(), inputs.kv_lengths.long()
+    new, kv_lengths = map(torch.from_numpy, row_lengths(inputs))
     console = Console(file=file, markup=False, highlight=False)
     phase = "verify" if inputs.is_target_verify else "prefill" if inputs.is_prefill else "decode"
     console.print(f"{phase}: {len(new)} rows, {new.sum()} new tokens, {kv_lengths.sum()} keys")
@@ -81,9 +82,8 @@ def _mask(
 ) -> list[str]:
     """Works from each query's range of keys, since the full mask may not fit in memory."""
     rows = torch.repeat_interleave(new)
-    stop = kv_lengths.cumsum(0)[rows]
-    positions = torch.arange(len(rows)) + stop - new.cumsum(0)[rows]
-    first, end = visible_keys(positions, stop - kv_lengths[rows], stop, causal, window)
+    q_bounds, kv_bounds = (torch.nn.functional.pad(x.cumsum(0), (1, 0)) for x in (new, kv_lengths))
+    first, end = key_ranges(q_bounds, kv_bounds, len(rows), causal, window)
 
     keys = int(kv_lengths.sum())
     tall, wide = -(-len(rows) // _MAX_LINES), -(-keys // width)

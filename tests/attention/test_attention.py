@@ -145,7 +145,7 @@ def hand_filled(device):
 def test_a_hand_filled_container_works_once_uploaded(device):
     call = {**make_call(device), "inputs": hand_filled(device)}
     attention = Attention(4, 2, 8)
-    with pytest.raises(ValueError, match=r"lack cu_seqlens_device, .*upload\(\)"):
+    with pytest.raises(ValueError, match=r"lack slot_mapping_device, .*upload\(\)"):
         attention(**call)
     call["inputs"].upload()
     assert_matches_reference(attention(**call), call)
@@ -154,18 +154,69 @@ def test_a_hand_filled_container_works_once_uploaded(device):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("max_seqlen", 0, "lack max_seqlen"),
-        ("max_kv_seqlen", 2, "max_kv_seqlen is 2, but a row has 3 tokens"),
-        ("kv_lengths", torch.tensor([3, 1]).int(), "kv_lengths must be between"),
-        ("batch_size", 3, "cu_seqlens has length 3, but batch_size=3 needs 4"),
+        ("max_kv_seqlen", 2, "max_kv_seqlen is 2, but the rows' lengths make it 3"),
+        ("kv_lengths", [3, 1], "row 1 has 2 query tokens, but only 1 keys"),
+        ("kv_lengths", [3, -2], "kv_lengths must not be negative"),
+        ("kv_lengths", [3], "are for 2 rows, the keys' for 1"),
+        ("kv_lengths", None, "lack kv_lengths, cu_kv_seqlens or prefix_lengths"),
+        ("cu_seqlens", [1, 3, 5], "cu_seqlens must start at 0 and never fall"),
+        ("cu_seqlens", [0, 3, 4], "total_tokens is 5, but the rows' lengths make it 4"),
+        ("batch_size", 3, "has length 3, but batch_size=3 needs 4"),
+        ("slot_mapping", torch.tensor([28, 29, 32, 8, 9]), "holds 32, but the cache has 32 slots"),
+        ("kv_cache_kernel_block_id_device", [[], []], "3 keys, but .* room for 0 blocks of 4"),
     ],
 )
-def test_hand_filled_fields_must_agree(field, value, message):
-    inputs = hand_filled("cpu")
-    inputs.upload()
-    setattr(inputs, field, value)
+def test_hand_filled_fields_must_agree_before_anything_is_written(field, value, message):
+    call = {**make_call(), "inputs": hand_filled("cpu")}
+    call["inputs"].upload()
+    setattr(call["inputs"], field, torch.tensor(value).int() if isinstance(value, list) else value)
     with pytest.raises(ValueError, match=message):
-        Attention(4, 2, 8)(**make_call() | {"inputs": inputs})
+        Attention(4, 2, 8)(**call)
+    assert not any(tensor.any() for tensor in call["cache"])
+
+
+def lengths_only(device="cpu", **fields):
+    return PyAttentionInputs(device, **{k: torch.tensor(v).int() for k, v in fields.items()})
+
+
+@pytest.mark.parametrize("queries", [{"input_lengths": [3, 2]}, {"cu_seqlens": [0, 3, 5]}], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"prefix_lengths": [0, 4]}, {"kv_lengths": [3, 6]}, {"cu_kv_seqlens": [0, 3, 9]}],
+    ids=str,
+)
+def test_what_follows_from_hand_filled_lengths_is_derived(device, queries, keys):
+    inputs, prefixes = lengths_only(device, **queries, **keys), [0, 4 if keys else 0]
+    q = make_call(device)["q"]
+    k, v = torch.randn(2, 5 + sum(prefixes), 2, 8, device=device)
+    output = Attention(4, 2, 8, backend="sdpa")(q, k, v, inputs)
+    expected = dense_attention(q, k, v, [3, 2], prefixes).float()
+    torch.testing.assert_close(output.cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert (inputs.total_tokens, inputs.cu_seqlens_device) == (0, None)
+
+
+def test_with_a_cache_the_prefixes_are_stated_not_assumed():
+    call = {**make_call(), "inputs": lengths_only(input_lengths=[3, 2])}
+    inputs, complete = call["inputs"], hand_filled("cpu")
+    inputs.slot_mapping_device = complete.slot_mapping
+    inputs.kv_cache_kernel_block_id_device = complete.kv_cache_kernel_block_id
+    with pytest.raises(ValueError, match="or prefix_lengths"):
+        Attention(4, 2, 8)(**call)
+    inputs.prefix_lengths = torch.zeros(2, dtype=torch.int32)
+    assert_matches_reference(Attention(4, 2, 8)(**call), call)
+
+
+def test_packed_keys_must_agree_with_kv_lengths():
+    inputs = lengths_only(cu_seqlens=[0, 3, 5], kv_lengths=[3, 2], cu_kv_seqlens=[0, 2, 5])
+    with pytest.raises(ValueError, match=r"cu_kv_seqlens is \[0 2 5\], .* make it \[0 3 5\]"):
+        Attention(4, 2, 8)(**make_call() | {"inputs": inputs, "cache": None})
+
+
+def test_one_tensor_cannot_be_both_caches():
+    cache = (torch.zeros(8, 4, 2, 8),) * 2
+    with pytest.raises(ValueError, match="k_cache and v_cache are one tensor"):
+        Attention(4, 2, 8)(**make_call() | {"cache": cache})
+    assert not cache[0].any()
 
 
 @pytest.mark.parametrize("group", [0, 1])

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,6 +54,28 @@ def test_a_graphs_padding_sees_nothing():
     assert seen == [[0, 0], [1, 0], [1, 1], [2, 2], [2, 3], [2, 4]]
 
 
+def test_a_hand_filled_container_needs_only_its_lengths(device):
+    new, prefixes = torch.tensor([[2, 1], [0, 2]], dtype=torch.int32)
+    mask = attention_mask(PyAttentionInputs(device, input_lengths=new, prefix_lengths=prefixes))
+    assert mask.int().tolist() == [[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [0, 0, 1, 1, 1]]
+
+
+def test_device_sides_alone_need_the_masks_shape():
+    bounds = torch.tensor([0, 2], dtype=torch.int32)
+    inputs = PyAttentionInputs("cpu", cu_seqlens_device=bounds, cu_kv_seqlens_device=bounds + 0)
+    with pytest.raises(ValueError, match="lack total_tokens, context_total_kv_length"):
+        attention_mask(inputs)
+    inputs.total_tokens = inputs.context_total_kv_length = 2
+    assert attention_mask(inputs).int().tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("field", ["sequence_lengths", "prefix_lengths_device"])
+def test_a_prefix_given_in_another_field_is_not_taken_for_0(field):
+    ones = torch.ones(2, dtype=torch.int32)
+    with pytest.raises(ValueError, match="lack kv_lengths, cu_kv_seqlens or prefix_lengths"):
+        attention_mask(PyAttentionInputs("cpu", input_lengths=ones, **{field: ones + 4}))
+
+
 @pytest.mark.gpu
 def test_mask_is_made_with_no_sync():
     inputs = InputsBuilder(make_config("cuda")).prefill([2, 1], block_ids=[[1], [2]])
@@ -65,5 +88,9 @@ def test_mask_is_made_with_no_sync():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="window must be at least 1"):
         attention_mask(InputsBuilder(make_config()).decode([0], block_ids=[[1]]), window=0)
+    with pytest.raises(TypeError, match="window must be an integer"):
+        attention_mask(InputsBuilder(make_config()).decode([0], block_ids=[[1]]), window=2.5)
+    with pytest.raises(TypeError, match="inputs must be a PyAttentionInputs, not list"):
+        attention_mask([2, 1])
     with pytest.raises(ValueError, match="lack cu_seqlens_device, cu_kv_seqlens_device"):
         attention_mask(PyAttentionInputs("cpu"))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attn_inputs import Attention, BatchConfig, CacheGroup, InputsBuilder, attention_mask
-from attn_inputs.backends.sdpa import plan, split
+from attn_inputs.backends.sdpa import plan, runs, split
 from attn_inputs.testing import CASES, Case, batches, check_case, dense_attention
 
 REPLAYED = [name for name, case in CASES.items() if case.replayed]
@@ -65,6 +65,19 @@ def test_a_nan_stays_in_its_own_row(device, lengths, poison, poisoned):
     assert torch.equal(output[7:], clean[7:])
 
 
+def test_short_rows_on_the_cpu_are_read_in_place_and_keep_their_nans(sdpa):
+    lengths = [7, 2, 12, 5] * 16
+    inputs = cacheless_step(lengths)[-1]
+    q, k, v = torch.randn(3, sum(lengths), 2, 64)
+    attention, expected = Attention(2, 2, 64), dense_attention(q, k, v, lengths).float()
+    torch.testing.assert_close(attention(q, k, v, inputs), expected)
+    keys = [call.args[1] for call in sdpa.call_args_list]
+    assert max(x.shape[2] for x in keys) < 64
+    assert {x.untyped_storage().data_ptr() for x in keys} == {k.untyped_storage().data_ptr()}
+    v[7] = expected[7:9] = torch.nan
+    torch.testing.assert_close(attention(q, k, v, inputs), expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("name", REPLAYED)
 @pytest.mark.parametrize("one_call", [True, False])
 def test_the_fixed_shapes_that_a_gpu_graph_needs_are_right_on_the_cpu(monkeypatch, name, one_call):
@@ -76,7 +89,9 @@ def test_the_fixed_shapes_that_a_gpu_graph_needs_are_right_on_the_cpu(monkeypatc
     check_case("sdpa", CASES[name], device="cpu")
 
 
-def test_random_steps_match_the_reference_when_cut_into_small_tiles(monkeypatch):
+@pytest.mark.parametrize("head_dim", [8, 32], ids=["tiles", "runs too"])
+def test_random_steps_match_the_reference_when_cut_small(monkeypatch, head_dim):
+    monkeypatch.setattr(runs, "_KEYS", 8)
     monkeypatch.setitem(plan._ONE_CALL, "cpu", 0)
     monkeypatch.setattr(split, "_MAX_MASK", 1000)
     groups = [CacheGroup(block_size=4, num_blocks=100)]
@@ -85,7 +100,7 @@ def test_random_steps_match_the_reference_when_cut_into_small_tiles(monkeypatch)
     @given(batches(config), st.booleans(), st.booleans(), st.sampled_from([None, 1, 4, 9]))
     def check(batch, cached, causal, window):
         steps = (replace(batch, block_ids_by_group=()),)
-        case = Case(steps=steps, head_dim=8, cached=cached, causal=causal, window=window)
+        case = Case(steps=steps, head_dim=head_dim, cached=cached, causal=causal, window=window)
         check_case("sdpa", case, device="cpu", page_size=4)
 
     check()

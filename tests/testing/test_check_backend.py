@@ -81,3 +81,9 @@ def test_the_example_backend_passes(device):
     assert {"prefill", "decode", "mixed", "MLA", "strided"} <= set(report.passed)
     assert "window" in report.refused["window 16"]
     assert "graph" in report.refused["decode, replayed"]
+
+
+@pytest.mark.parametrize("name", ["MLA", "cacheless prefixes"])
+def test_any_case_can_be_strided(name):
+    cases = {name: replace(CASES[name], strided=True)}
+    assert check_backend("sdpa", device="cpu", cases=cases).passed == [name]

@@ -48,10 +48,10 @@ def test_a_large_step_fits_the_screen():
 
 
 def test_a_hand_filled_container_needs_only_host_sides():
-    inputs = PyAttentionInputs(cu_seqlens=torch.tensor([0, 1], dtype=torch.int32))
-    with pytest.raises(ValueError, match="lack kv_lengths"):
+    inputs = PyAttentionInputs(prefix_lengths=torch.tensor([2], dtype=torch.int32))
+    with pytest.raises(ValueError, match="lack cu_seqlens or input_lengths"):
         show(inputs)
-    inputs.kv_lengths = torch.tensor([3], dtype=torch.int32)
+    inputs.input_lengths = torch.tensor([1], dtype=torch.int32)
     inputs.kv_cache_block_id = torch.tensor([[[4, -1]], [[7, 2]]], dtype=torch.int32)
     lines = drawn(inputs)
     assert "0 2 1 4 7 2" in lines

@@ -7,19 +7,13 @@ import torch
 from numpy.typing import NDArray
 
 from attn_inputs._core import PyAttentionInputs
-from attn_inputs.backends.protocol import KVCache, UnsupportedError
-
-_LENGTH_FIELDS = ("cu_seqlens", "cu_seqlens_device", "kv_lengths", "kv_lengths_device")
-_CACHE_FIELDS = ("slot_mapping_device", "kv_cache_kernel_block_id_device")
-_CACHELESS_FIELDS = ("cu_kv_seqlens", "cu_kv_seqlens_device")
-_SCALARS = ("batch_size", "max_seqlen", "max_kv_seqlen")
+from attn_inputs.backends.protocol import UnsupportedError
 
 
-def check_types(q: object, k: object, v: object, inputs: object, cache: KVCache | None) -> None:
+def check_types(inputs: object, **tensors: object) -> None:
     if not isinstance(inputs, PyAttentionInputs):
         raise TypeError(f"inputs must be a PyAttentionInputs, not {type(inputs).__name__}")
-    caches = zip(("k_cache", "v_cache"), () if cache is None else cache, strict=False)
-    for name, tensor in {"q": q, "k": k, "v": v, **dict(caches)}.items():
+    for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
 
@@ -32,8 +26,6 @@ def check_step(
         raise ValueError(f"q has {queries} tokens, but total_tokens is {inputs.total_tokens}")
     if keys != values:
         raise ValueError(f"k has {keys} tokens, but v has {values}")
-    if inputs.config is None and queries:
-        _check_hand_filled(inputs, cached)
     if cached:
         if keys != queries:
             raise ValueError(f"k and v must hold the step's {queries} new tokens, not {keys}")
@@ -41,15 +33,6 @@ def check_step(
         inputs.planned((_check_keys_fit, keys), partial(_check_keys_fit, keys=keys))
     elif keys != inputs.context_total_kv_length:
         raise _missing_keys(keys, inputs.context_total_kv_length)
-
-
-def require(inputs: PyAttentionInputs, *names: str) -> None:
-    """Raise unless a hand-filled container has these tensors, or these scalars above 0."""
-    values = {name: getattr(inputs, name) for name in names}
-    unset = [name for name, x in values.items() if x is None or (isinstance(x, int) and x == 0)]
-    if unset:
-        hint = " (inputs.upload() fills the device sides)" if "_device" in "".join(unset) else ""
-        raise ValueError(f"the inputs lack {', '.join(unset)}{hint}")
 
 
 def host_lengths(inputs: PyAttentionInputs, key_limit: int) -> tuple[NDArray[np.int32], ...]:
@@ -69,21 +52,6 @@ def host_lengths(inputs: PyAttentionInputs, key_limit: int) -> tuple[NDArray[np.
             f"keys that it has room for, not {kv_lengths}"
         )
     return np.ascontiguousarray(cu_seqlens), np.ascontiguousarray(kv_lengths)
-
-
-def _check_hand_filled(inputs: PyAttentionInputs, cached: bool) -> None:
-    """Kernels index by the scalars. Values on the device are left to `inputs.validate()`."""
-    fields = (*_LENGTH_FIELDS, *(_CACHE_FIELDS if cached else _CACHELESS_FIELDS))
-    require(inputs, *fields, *_SCALARS)
-    for name in fields:
-        scalar = "total_tokens" if name == "slot_mapping_device" else "batch_size"
-        size, length = getattr(inputs, scalar), len(getattr(inputs, name))
-        if length != (needed := size + name.startswith("cu_")):
-            raise ValueError(f"{name} has length {length}, but {scalar}={size} needs {needed}")
-    q_len, kv_len = int(inputs.cu_seqlens.diff().max()), int(inputs.kv_lengths.max())
-    for name, length in ("max_seqlen", q_len), ("max_kv_seqlen", kv_len):
-        if getattr(inputs, name) < length:
-            raise ValueError(f"{name} is {getattr(inputs, name)}, but a row has {length} tokens")
 
 
 def _check_keys_fit(inputs: PyAttentionInputs, keys: int) -> None:

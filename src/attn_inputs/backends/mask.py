@@ -1,14 +1,16 @@
 """Which keys a query sees."""
 
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy.typing as npt
 import torch
 
 from attn_inputs._core import PyAttentionInputs
-from attn_inputs.backends.checks import require
+from attn_inputs.backends.checks import check_types
+from attn_inputs.backends.hand_filled import completed, require
 
 _Array = TypeVar("_Array", torch.Tensor, npt.NDArray[Any])
+_FIELDS = ("cu_seqlens_device", "cu_kv_seqlens_device", "total_tokens", "context_total_kv_length")
 _FAR = 2**30  # no row is longer, and adding it to a position stays within int32
 
 
@@ -24,28 +26,43 @@ def attention_mask(
         1 1 0 0 0
         0 0 1 1 1
     """
+    check_types(inputs)
     check_window(window)
-    require(inputs, "cu_seqlens_device", "cu_kv_seqlens_device")
+    if inputs.config is None:
+        if inputs.cu_seqlens is None and inputs.input_lengths is None:
+            require(inputs, *_FIELDS)  # deriving the shape from the device sides would sync
+        else:
+            inputs = completed(inputs, "batch_size", "cu_kv_seqlens", *_FIELDS)
     return packed_mask(inputs, inputs.context_total_kv_length, causal, window)
 
 
 def check_window(window: int | None) -> None:
-    if window is not None and window < 1:
+    if window is None:
+        return
+    if not isinstance(window, SupportsIndex):
+        raise TypeError(f"window must be an integer, or None for no window, not {window!r}")
+    if window < 1:
         raise ValueError(f"window must be at least 1, or None for no window, not {window}")
 
 
 def packed_mask(
     inputs: PyAttentionInputs, keys: int, causal: bool, window: int | None
 ) -> torch.Tensor:
-    """`attention_mask` over the first `keys` keys. A graph's padding sees none."""
-    q_bounds, kv_bounds = inputs.cu_seqlens_device, inputs.cu_kv_seqlens_device
-    tokens = torch.arange(inputs.total_tokens, dtype=torch.int32, device=q_bounds.device)
+    """`attention_mask` over the first `keys` keys."""
+    bounds = inputs.cu_seqlens_device, inputs.cu_kv_seqlens_device
+    return range_mask(*key_ranges(*bounds, inputs.total_tokens, causal, window), keys)
+
+
+def key_ranges(
+    q_bounds: torch.Tensor, kv_bounds: torch.Tensor, queries: int, causal: bool, window: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The packed keys [first, end) that each query sees. A graph's padding sees none."""
+    tokens = torch.arange(queries, dtype=q_bounds.dtype, device=q_bounds.device)
     # Padding lands in row B, which starts and ends at the last bound.
     rows = torch.searchsorted(q_bounds[1:].contiguous(), tokens, right=True)
     next_rows = (rows + 1).clamp_(max=len(q_bounds) - 1)
     start, stop = kv_bounds[rows], kv_bounds[next_rows]
-    positions = tokens + stop - q_bounds[next_rows]
-    return range_mask(*visible_keys(positions, start, stop, causal, window), keys)
+    return visible_keys(tokens + stop - q_bounds[next_rows], start, stop, causal, window)
 
 
 def visible_keys(

@@ -20,7 +20,7 @@ class Case:
     softcap: float | None = None
     cached: bool = True
     pages_per_block: int = 1
-    # Heads come before tokens in the cache, and q, k and v are slices of one projection.
+    # Heads come before tokens in the cache, and q, k and v are slices of wider projections.
     strided: bool = False
     # The steps go through a `GraphRunner`.
     replayed: bool = False

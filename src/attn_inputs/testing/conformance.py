@@ -63,6 +63,10 @@ def check_case(
 
     `device` defaults to CUDA where there is one, and `dtype` to float16 there, else float32.
     """
+    if not case.steps:
+        raise ValueError("the case has no steps")
+    if dtype not in (None, *_TOLERANCES):
+        raise ValueError(f"dtype must be one of {', '.join(map(str, _TOLERANCES))}, not {dtype}")
     config = _config(case, device, page_size)
     device = torch.device(config.device)
     dtype = dtype or (torch.float16 if device.type == "cuda" else torch.float32)

@@ -53,7 +53,7 @@ def make_step(
         k, v = k[list(new)], v[list(new)]
     q, k, v = q.to(device), k.to(device), v.to(device)
     if case.strided:
-        q, k, v = torch.split(torch.cat([q, k, v], 1), [x.shape[1] for x in (q, k, v)], 1)
+        q, k, v = map(_among_nans, (q, k, v))
     return StepData(batch, {"q": q, "k": k, "v": v}, before, after, expected)
 
 
@@ -66,6 +66,12 @@ def live_cache(case: Case, step: StepData) -> KVCache | None:
         for x in step.cache_before
     )
     return k_cache, v_cache
+
+
+def _among_nans(x: torch.Tensor) -> torch.Tensor:
+    """The same values, as the middle third of a wider projection."""
+    others = torch.full_like(x, torch.nan)
+    return torch.cat([others, x, others], 1).chunk(3, 1)[1]
 
 
 def _slots(batch: Batch, group: CacheGroup) -> tuple[dict[int, int], dict[int, int]]:

@@ -10,11 +10,12 @@ import torch
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.protocol import AttentionSpec, KVCache
 from attn_inputs.backends.sdpa import plan
+from attn_inputs.backends.sdpa.runs import Run
 from attn_inputs.backends.sdpa.tile import Tile
 
 
 class SdpaBackend:
-    """A small cacheless batch is one call under its block-diagonal mask; the rest go by tiles."""
+    """A small cacheless batch is one call under its block-diagonal mask; the rest are split."""
 
     def __init__(self, spec: AttentionSpec) -> None:
         self._spec = spec
@@ -31,6 +32,8 @@ class SdpaBackend:
         with _without_cudnn(), _without_autocast(self._spec.device.type):
             if isinstance(step, torch.Tensor):
                 return self._attend_whole(q, k, v, step)
+            if isinstance(step, tuple):
+                return self._attend_runs(q, k, v, step)
             return self._attend_tiles(q, *(cache or (k, v)), step)
 
     def _plan(self, inputs: PyAttentionInputs, keys: int) -> plan.Plan:
@@ -44,16 +47,29 @@ class SdpaBackend:
     ) -> torch.Tensor:
         # A masked NaN would reach every row. So it is taken out of the keys and values, and put
         # back in the outputs of just the queries that see it.
-        sums = torch.promote_types(k.dtype, torch.float32)
-        is_bad = ~(k.sum((1, 2), dtype=sums) + v.sum((1, 2), dtype=sums)).isfinite()
-        repeats = self._spec.num_heads // self._spec.num_kv_heads
+        is_bad = ~_is_finite(k, v)
         k, v = (x.masked_fill(is_bad[:, None, None], 0) for x in (k, v))
-        if repeats > 1:
-            k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
-        q, k, v = (x[None].transpose(1, 2) for x in (q.contiguous(), k, v))
-        output = self._sdpa(q, k, v, mask)[0].transpose(0, 1).contiguous()
+        output = self._attend_finite(q.contiguous(), k, v, mask).contiguous()
         output.masked_fill_(_any(mask & is_bad)[:, None, None], torch.nan)
         return output.masked_fill_(~_any(mask)[:, None, None], 0)
+
+    def _attend_runs(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, runs: tuple[Run, ...]
+    ) -> torch.Tensor:
+        # Runs are for the CPU, where looking at the values waits for nothing.
+        attend = self._attend_finite if _is_finite(k, v).all() else self._attend_whole
+        parts = [attend(q[queries], k[keys], v[keys], mask) for queries, keys, mask in runs]
+        return torch.cat(parts).contiguous()
+
+    def _attend_finite(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
+    ) -> torch.Tensor:
+        """One call, for keys and values with no NaN or infinity. Tensors are tokens first."""
+        repeats = self._spec.num_heads // self._spec.num_kv_heads
+        if repeats > 1:
+            k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+        return self._sdpa(q, k, v, mask)[0].transpose(0, 1)
 
     def _attend_tiles(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: list[Tile]
@@ -96,6 +112,12 @@ class _LatestPlan:
     def __call__(self, inputs: PyAttentionInputs) -> Self:
         self.plan = plan.make_plan(inputs, self._spec, self._keys)
         return self
+
+
+def _is_finite(k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """For each token. A sum takes one pass and no copy."""
+    sums = torch.promote_types(k.dtype, torch.float32)
+    return (k.sum((1, 2), dtype=sums) + v.sum((1, 2), dtype=sums)).isfinite()
 
 
 def _any(mask: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.checks import host_lengths
 from attn_inputs.backends.mask import packed_mask
 from attn_inputs.backends.protocol import AttentionSpec
+from attn_inputs.backends.sdpa.runs import Run, make_runs, runs_beat_tiles
 from attn_inputs.backends.sdpa.split import split
 from attn_inputs.backends.sdpa.tile import Tile, make_tile, mask_entries
 
@@ -15,8 +16,8 @@ _ACCELERATOR_ONE_CALL = 2**22
 # and the most that a plan holds. Past that, each layer makes one tile's mask at a time.
 _MAX_KEPT = 2**26
 
-# The whole block-diagonal mask, or its tiles.
-Plan = torch.Tensor | list[Tile]
+# The whole block-diagonal mask, runs of its rows, or its tiles.
+Plan = torch.Tensor | tuple[Run, ...] | list[Tile]
 
 
 def shapes_are_frozen(inputs: PyAttentionInputs) -> bool:
@@ -34,6 +35,8 @@ def make_plan(inputs: PyAttentionInputs, spec: AttentionSpec, keys: int) -> Plan
         one_call = max(one_call, min(inputs.batch_size * inputs.max_seqlen * longest, _MAX_KEPT))
     if spec.page_size is None and inputs.total_tokens * keys <= one_call:
         return packed_mask(inputs, keys, spec.causal, spec.window)
+    if runs_beat_tiles(spec, longest) and inputs.cu_seqlens[-1] == inputs.total_tokens:
+        return make_runs(inputs, spec)
 
     room = (
         spec.page_size * inputs.kv_cache_kernel_block_id_device.shape[1] if spec.page_size else keys
