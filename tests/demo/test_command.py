@@ -44,6 +44,12 @@ def test_bad_arguments_get_a_message(arguments, message):
     assert message in result.stderr
 
 
+def test_a_bad_models_name_stays_text():
+    result = invoke("--model", "/no/such/\x1b]0;title\x07")
+    assert result.exit_code == 2
+    assert "\x07" not in result.stderr
+
+
 def test_a_folder_with_no_model_gets_a_message(tmp_path):
     result = invoke("--model", str(tmp_path))
     assert result.exit_code == 2

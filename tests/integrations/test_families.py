@@ -74,6 +74,20 @@ def test_encoder_states_match(device, family):
         torch.testing.assert_close(states, expected, atol=2e-4, rtol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("smollm3", {"use_sliding_window": False}), ("mistral", {"is_causal": False})],
+)
+def test_the_mask_decides_the_window_where_the_layers_argument_differs(family, changes):
+    model, sequences = tiny_model(family, **changes), random_sequences([30], "cpu")
+    packed = PackedModel(model, **LIMITS)
+    tables = [[[1, 2]]] * len(packed.config.groups) or None
+    logits = packed(
+        InputsBuilder(packed.config).prefill([30], block_ids_by_group=tables), *sequences
+    )
+    torch.testing.assert_close([logits], own_outputs(model, sequences), atol=2e-4, rtol=2e-4)
+
+
 def assert_as_accurate_as_transformers(model, device, **options):
     """In bfloat16, the error against float32 is at most twice transformers' own."""
     sequences = random_sequences([34, 17], device)

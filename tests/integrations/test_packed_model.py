@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForSequenceClassification
 
-from attn_inputs import GraphRunner, InputsBuilder
+from attn_inputs import BatchConfig, GraphRunner, InputsBuilder
 from attn_inputs.backends import UnsupportedError
 from attn_inputs.integrations.transformers import PackedModel
 from tests.integrations.families import tiny_config, tiny_model
@@ -85,6 +85,7 @@ def test_compiling_takes_one_graph_for_all_blocks_and_sizes(monkeypatch, whole):
         ("llama4_text", {"intermediate_size_mlp": 8}, "chunked attention"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("gemma", {"use_bidirectional_attention": True}, "its mask is not a bidirectional one"),
         ("bloom", {}, "does not call transformers' attention interface"),
         ("cohere", {}, "'cohere' is untested; pass allow_untested=True"),
         (
@@ -131,6 +132,7 @@ def test_a_pooling_head_is_refused():
         ("llama", {"cache_bytes": 100}, "cache_bytes is 100"),
         ("llama", {"block_size": 0}, "block_size"),
         ("llama", {"max_batch_size": 0}, "max_batch_size"),
+        ("llama", {"num_blocks": 10**8}, "needs [0-9,.]+ GiB"),
         ("roberta", {"max_seq_len": 63}, "the model has 62 positions"),
     ],
 )
@@ -145,5 +147,14 @@ def test_bad_calls_are_refused():
         packed(prefill(packed), IDS[None])
     with pytest.raises(ValueError, match="no attention_mask"):
         packed(prefill(packed), IDS, attention_mask=torch.ones(9))
+    with pytest.raises(TypeError, match="input_ids must be a tensor, not list"):
+        packed(prefill(packed), IDS.tolist())
+    longer = InputsBuilder(
+        BatchConfig(max_batch_size=1, max_tokens=50, max_seq_len=50, device="cpu")
+    )
+    with pytest.raises(
+        ValueError, match="50 tokens, but the model was wrapped with max_seq_len=40"
+    ):
+        packed(longer.prefill([50]), torch.arange(50))
     with pytest.raises(TypeError, match="BertModel has no language-model head"):
         packed.last_logits(prefill(packed), IDS)

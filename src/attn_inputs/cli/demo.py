@@ -5,6 +5,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from attn_inputs.cli.terminal import complain
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -82,5 +84,5 @@ def _check_prompt(prompt: str) -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    typer.echo(f"error: {message}", err=True)
+    complain(" ".join(message.splitlines()))
     raise typer.Exit(2)

@@ -41,6 +41,8 @@ def answer(
         max_seq_len=max_seq_len,
         backend=backend,
     )
+    if not model.caches:
+        raise ValueError(f"{chat.model.config.model_type} is an encoder, so it can't write answers")
     scheduler = greedy_scheduler(model, chat.stop_tokens)
     if chat.model.device.type == "cuda":
         with console.status("Compiling kernels and capturing graphs"):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from attn_inputs.backends import KVCache
+from attn_inputs.buffers.memory import check_memory
 from attn_inputs.config import BatchConfig, CacheGroup
 from attn_inputs.integrations.transformers.probe import LayerCall
 
@@ -44,9 +45,16 @@ def with_groups(
 
 def allocate(config: BatchConfig, calls: list[LayerCall]) -> list[KVCache]:
     """Separate tensors, since torch.compile may copy a view's whole base to write to it."""
+    layers = list(zip(calls, (config.groups[g] for g in config.layer_to_group or ()), strict=True))
+    size = sum(_token_bytes(call) * group.num_blocks * group.block_size for call, group in layers)
+    try:
+        check_memory(calls[0].device, size, 0)
+    except ValueError as error:
+        error.add_note("That is the key-value cache, which num_blocks or cache_bytes can limit.")
+        raise
     caches = []
-    for call, group in zip(calls, config.layer_to_group or (), strict=True):
-        blocks = config.groups[group].num_blocks, config.groups[group].block_size
+    for call, group in layers:
+        blocks = group.num_blocks, group.block_size
         k_cache, v_cache = (
             torch.empty(*blocks, *shape, dtype=call.dtype, device=call.device)
             for shape in _token_shapes(call)
@@ -57,15 +65,17 @@ def allocate(config: BatchConfig, calls: list[LayerCall]) -> list[KVCache]:
 
 def _blocks_within(cache_bytes: int, calls: list[LayerCall], block_size: int) -> int:
     """How many blocks every layer can have."""
-    block_bytes = block_size * sum(
-        call.dtype.itemsize * heads * dim for call in calls for heads, dim in _token_shapes(call)
-    )
+    block_bytes = block_size * sum(map(_token_bytes, calls))
     if cache_bytes < 2 * block_bytes:
         raise ValueError(
             f"cache_bytes is {cache_bytes}, but the reserved block and one more take "
             f"{2 * block_bytes}"
         )
     return int(cache_bytes // block_bytes)
+
+
+def _token_bytes(call: LayerCall) -> int:
+    return call.dtype.itemsize * sum(heads * dim for heads, dim in _token_shapes(call))
 
 
 def _token_shapes(call: LayerCall) -> list[tuple[int, int]]:

@@ -12,6 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from attn_inputs._core import PyAttentionInputs
 from attn_inputs.attention import Attention
 from attn_inputs.backends import Backend, KVCache, UnsupportedError
+from attn_inputs.backends.checks import check_types
+from attn_inputs.backends.hand_filled import require
 from attn_inputs.config import BatchConfig
 from attn_inputs.integrations.transformers import cache, support
 from attn_inputs.integrations.transformers.probe import main_output, probe
@@ -53,6 +55,10 @@ class PackedModel:
         compile: bool = False,
         allow_untested: bool = False,
     ) -> None:
+        if not isinstance(model, PreTrainedModel):
+            raise TypeError(
+                f"model must be a loaded transformers model, not {type(model).__name__}"
+            )
         self.config = BatchConfig(
             max_batch_size=max_batch_size,
             max_tokens=max_tokens,
@@ -64,7 +70,7 @@ class PackedModel:
         self._dynamic_ropes = ", ".join(support.dynamic_ropes(text_config))
         self._first_position = support.first_position(text_config)
         self._model = _sharing_weights(model)
-        calls, self._example_output = probe(self._model)
+        calls, self._example_output = probe(self._model, self.config.max_seq_len)
         if not allow_untested:
             support.check_tested(model.config)
 
@@ -88,23 +94,27 @@ class PackedModel:
         `input_ids` holds the step's T tokens, row after row. `per_token` tensors, such as BERT's
         `token_type_ids`, go to the model in the same form.
         """
-        return self._forward(inputs, {"input_ids": input_ids, **per_token})
+        return self._forward(inputs, {"input_ids": input_ids, **per_token}, last_only=False)
 
     def last_logits(self, inputs: PyAttentionInputs, input_ids: torch.Tensor) -> torch.Tensor:
         """The logits of each row's last token, B × vocabulary. An empty row's mean nothing."""
         if not self._model.can_generate():
             raise TypeError(f"{type(self._model).__name__} has no language-model head")
-        rows = inputs.last_token_index_device
-        return self._forward(inputs, {"input_ids": input_ids}, keep=rows)
+        return self._forward(inputs, {"input_ids": input_ids}, last_only=True)
 
     @torch.no_grad()
     def _forward(
         self,
         inputs: PyAttentionInputs,
         per_token: dict[str, torch.Tensor],
-        keep: torch.Tensor | None = None,
+        *,
+        last_only: bool,
     ) -> torch.Tensor:
+        check_types(inputs, **per_token)
+        if inputs.config is None:
+            require(inputs, "position_ids_device", *["last_token_index_device"] * last_only)
         positions = inputs.position_ids_device
+        keep = inputs.last_token_index_device if last_only else None
         self._check_call(inputs, per_token, len(positions))
         if len(positions) == 0:  # which transformers can't reshape
             rows = 0 if keep is None else len(keep)
@@ -128,6 +138,11 @@ class PackedModel:
             raise UnsupportedError(
                 f"dynamic RoPE ({self._dynamic_ropes}) reads positions on the host, so it can't "
                 "run under a graph"
+            )
+        if inputs.max_kv_seqlen > self.config.max_seq_len:
+            raise ValueError(
+                f"a row may have {inputs.max_kv_seqlen} tokens, but the model was wrapped with "
+                f"max_seq_len={self.config.max_seq_len}"
             )
         if "attention_mask" in per_token:
             raise ValueError("packed tokens take no attention_mask: leave the padding out")

@@ -1,13 +1,15 @@
 """Learns a model's attention layers by watching one short forward pass."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from attn_inputs.backends import UnsupportedError
+from attn_inputs.backends.mask import range_mask, visible_keys
 
 _IMPLEMENTATION = "attn_inputs_probe"
 _TOKENS = 2
@@ -18,6 +20,8 @@ _IGNORED = {
     "logits_to_keep",
 }
 _FEATURES = {"s_aux": "attention sinks", "attention_mask": "a mask or bias of its own"}
+# Takes the indices of the batch, head, query and key, and tells whether the key is seen.
+_MaskRule = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,22 @@ class LayerCall:
     device: torch.device
 
 
-def probe(model: PreTrainedModel) -> tuple[list[LayerCall], torch.Tensor]:
+@dataclass(frozen=True)
+class _Recording:
+    max_seq_len: int
+    calls: list[LayerCall] = field(default_factory=list)
+
+
+def probe(model: PreTrainedModel, max_seq_len: int) -> tuple[list[LayerCall], torch.Tensor]:
     """The model's attention calls, in order, and an example of its output for one token."""
-    calls: list[LayerCall] = []
+    recording = _Recording(max_seq_len)
+    calls = recording.calls
     name = type(model).__name__
     model.set_attn_implementation(_IMPLEMENTATION)
     if model.config._attn_implementation == _IMPLEMENTATION:
         input_ids = torch.zeros(1, _TOKENS, dtype=torch.int64, device=model.device)
         with torch.no_grad():
-            output = main_output(model(input_ids=input_ids, use_cache=False, attn_inputs=calls))
+            output = main_output(model(input_ids=input_ids, use_cache=False, attn_inputs=recording))
     if not calls:
         raise UnsupportedError(f"{name} does not call transformers' attention interface")
     if len({call.module for call in calls}) < len(calls):
@@ -64,7 +75,7 @@ def _record(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
     *,
-    attn_inputs: list[LayerCall] | None = None,
+    attn_inputs: _Recording | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -74,22 +85,50 @@ def _record(
     name = type(module).__name__
     if attn_inputs is None:
         raise UnsupportedError(f"the model does not pass its keyword arguments on to {name}")
-    for keyword, argument in {**others, "attention_mask": attention_mask}.items():
+    rule = getattr(attention_mask, "attn_inputs_rule", None)
+    for keyword, argument in {**others, "attention_mask": None if rule else attention_mask}.items():
         if argument is not None and keyword not in _IGNORED:
             feature = _FEATURES.get(keyword, f"the attention argument {keyword!r}")
             raise UnsupportedError(f"{name} uses {feature}, which attn_inputs does not support")
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if rule:
+        length = max(attn_inputs.max_seq_len, (sliding_window or 0) + 2)
+        sliding_window = _window_of(rule, causal, length, name)
     settings = {
         "num_heads": query.shape[1],
         "num_kv_heads": key.shape[1],
         "head_dim": query.shape[3],
         "v_head_dim": value.shape[3],
         "scale": scaling,
-        "causal": getattr(module, "is_causal", True) if is_causal is None else is_causal,
+        "causal": causal,
         "window": sliding_window,
         "softcap": softcap,
     }
-    attn_inputs.append(LayerCall(module, settings, query.dtype, query.device))
+    attn_inputs.calls.append(LayerCall(module, settings, query.dtype, query.device))
     return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
 
+def _window_of(rule: _MaskRule, causal: bool, length: int, name: str) -> int | None:
+    """transformers obeys a layer's mask, and its `sliding_window` argument can say otherwise."""
+    keys = torch.arange(length, device="cpu")
+    ends = keys[[0, -1], None]
+    seen = rule(keys[0], keys[0], ends, keys).expand(2, length)
+    window = int(seen[1].sum())
+    ranges = visible_keys(ends[:, 0], keys[0], keys[-1] + 1, causal, window)
+    if not torch.equal(seen, range_mask(*ranges, length)):
+        kind = "causal" if causal else "bidirectional"
+        raise UnsupportedError(f"{name} calls itself {kind}, but its mask is not a {kind} one")
+    return window if window < length else None
+
+
+def _mask_with_rule(
+    *, mask_function: _MaskRule, dtype: torch.dtype, device: torch.device, **_: object
+) -> torch.Tensor:
+    """A mask that the model changes on its way to a layer loses the rule, and is refused there."""
+    mask = torch.zeros(1, 1, _TOKENS, _TOKENS, dtype=dtype, device=device)
+    vars(mask)["attn_inputs_rule"] = mask_function
+    return mask
+
+
 AttentionInterface.register(_IMPLEMENTATION, _record)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask_with_rule)

@@ -5,7 +5,7 @@ from transformers import PreTrainedConfig
 from attn_inputs.backends import UnsupportedError
 
 # Each is compared with transformers' own output in the tests. Others need `allow_untested`, since
-# a model can keep a window in its mask alone, or mix tokens outside attention, and not tell us.
+# a model can mix tokens outside attention, or number its positions its own way, and not tell us.
 TESTED_MODEL_TYPES = frozenset(
     (
         *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
