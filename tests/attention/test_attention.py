@@ -163,6 +163,7 @@ def test_a_hand_filled_container_works_once_uploaded(device):
         ("cu_seqlens", [0, 3, 4], "total_tokens is 5, but the rows' lengths make it 4"),
         ("batch_size", 3, "has length 3, but batch_size=3 needs 4"),
         ("slot_mapping", torch.tensor([28, 29, 32, 8, 9]), "holds 32, but the cache has 32 slots"),
+        ("kv_cache_kernel_block_id", [[7], [8]], "holds 8, but the cache has 8 kernel blocks"),
         ("kv_cache_kernel_block_id_device", [[], []], "3 keys, but .* room for 0 blocks of 4"),
     ],
 )

@@ -132,7 +132,8 @@ def test_wrong_device_fields_never_lead_outside_the_tensors(cu_seqlens, kv_lengt
     surroundings = torch.full((4, 4, 1, 16), torch.nan, device=device)
     pages = surroundings[1:3].fill_(1)
     q = pages[0]
-    inputs = hand_filled(device, 4, [0, 2, 4], [4, 4], table)
+    inputs = hand_filled(device, 4, [0, 2, 4], [4, 4], [[0], [1]])
+    inputs.kv_cache_kernel_block_id_device.copy_(torch.tensor(table))
     inputs.cu_seqlens_device.copy_(torch.tensor(cu_seqlens))
     inputs.kv_lengths_device.copy_(torch.tensor(kv_lengths))
     output = Attention(1, 1, 16, backend="triton")(q, q, q, inputs, (pages, pages))

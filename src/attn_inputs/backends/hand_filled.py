@@ -36,12 +36,15 @@ def for_attention(inputs: PyAttentionInputs, cache: KVCache | None) -> PyAttenti
             f"a row has {longest} keys, but kv_cache_kernel_block_id has room for {width} blocks "
             f"of {page_size}"
         )
-    if inputs.slot_mapping is not None and (inputs.slot_mapping >= pages * page_size).any():
-        raise ValueError(
-            f"slot_mapping holds {inputs.slot_mapping.max()}, but the cache has "
-            f"{pages * page_size} slots"
-        )
+    _check_below(inputs, "slot_mapping", pages * page_size, "slots")
+    _check_below(inputs, "kv_cache_kernel_block_id", pages, "kernel blocks")
     return inputs
+
+
+def _check_below(inputs: PyAttentionInputs, name: str, limit: int, unit: str) -> None:
+    values = getattr(inputs, name)
+    if values is not None and (largest := values.numpy().max(initial=0)) >= limit:
+        raise ValueError(f"{name} holds {largest}, but the cache has {limit} {unit}")
 
 
 def completed(inputs: PyAttentionInputs, *names: str, cached: bool = False) -> PyAttentionInputs:

@@ -42,7 +42,7 @@ def demo(
         from attn_inputs.demo import models, session
         from attn_inputs.demo.prompts import PROMPTS
     except ModuleNotFoundError as error:
-        _fail(f"the demo needs {error.name}: pip install 'attn-inputs[transformers]'")
+        _fail(f"the demo needs {error.name}: in the checkout, run pip install '.[transformers]'")
 
     if backend not in ("auto", *BACKENDS):
         _fail(f"--backend must be auto, {', '.join(BACKENDS)}, not {backend!r}")
