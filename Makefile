@@ -20,6 +20,7 @@ check: $(INSTALLED)
 
 generate: $(INSTALLED)
 	$(BIN)/python -m tools.generate
+	$(BIN)/python -m tools.chart
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
