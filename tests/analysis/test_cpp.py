@@ -153,7 +153,7 @@ def test_constructors_locks_and_comments(tmp_path):
 def test_a_qualified_type_leaves_its_namesake(tmp_path):
     sample = """
     --- a.h
-    namespace one { typedef struct { int «size»; } Batch; }
+    namespace one { typedef struct batch_s { int «size»; } Batch; }
     namespace two { struct Batch { int size; }; }
     --- a.cc
     int f(one::Batch a, two::Batch b) { return a.«size» + b.size; }
@@ -184,3 +184,12 @@ def test_the_fields_of_an_unnamed_struct(tmp_path, type_):
     int f(Batch b) { return b.shape.«size»; }
     """
     check(tmp_path, sample, Plan(rename=[{"type": type_, "fields": {"size": "extent"}}]))
+
+
+def test_a_field_of_the_class_itself_comes_before_an_unnamed_structs(tmp_path):
+    sample = """
+    --- a.cc
+    struct Batch { int «size»; struct { int size; } shape; };
+    int f(Batch b) { return b.«size» + b.shape.size; }
+    """
+    check(tmp_path, sample)

@@ -104,11 +104,23 @@ CASES = {
     def g(x): return x.size
     def h(x): return x.⟦size⟧
     def never(thing): return thing.⟦size⟧
+    def partly(value): return value.⟦size⟧
+    partly(Other()), partly(load())
     class K:
         def __init__(self, x): self.x = x
         def m(self, y): return self.x.«size», y.«size»
     f(Batch(1)), g(Other()), h(Batch(1)), h(x=Other())
     K(Batch(1)).m(y=Batch(1))
+    """,
+    "modules that are called": """
+    class Layer(nn.Module):
+        def forward(self, hidden, x): return x.«size»
+    class Model(nn.Module):
+        def __init__(self):
+            self.layers = nn.ModuleList([Layer() for _ in range(2)])
+            self.last = None  # type: Optional[Batch]
+        def forward(self, batch: Batch):
+            for layer in self.layers: layer(self.last.«size», batch)
     """,
     "subclasses": """
     class Child(Batch):

@@ -5,7 +5,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from attn_inputs.cli import app
+from attn_inputs.cli import app, terminal
 from attn_inputs.lint.rules import RULES
 from tests.support.marked_trees import read, write
 
@@ -125,6 +125,14 @@ def test_an_unreadable_file_is_named_and_the_rest_are_checked(tmp_path):
     assert result.exit_code == 2
     assert "wide.py: the encoding is UTF-16" in result.stderr
     assert MESSAGE in result.stdout
+
+
+def test_a_slow_run_shows_progress_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "_SECONDS_BEFORE_PROGRESS", -1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert list(terminal.with_progress("abc")) == ["a", "b", "c"]
+    assert "Reading" in capsys.readouterr().err
 
 
 def test_rule_lists_and_explains():

@@ -149,10 +149,14 @@ def _plain(name: str) -> str:
 
 
 def _holder_name(receiver: Node | None) -> str:
+    """`item` for `self._item`, `item2`, `item()` and `items[0]`."""
+    plural = ""
     while receiver and (inner := indexed(receiver)):
-        receiver = inner
+        receiver, plural = inner, "s"
     call = as_call(receiver) if receiver else None
-    return _plain(call.name if call else last_name(receiver))
+    return (
+        _plain(call.name if call else last_name(receiver)).rstrip("0123456789").removesuffix(plural)
+    )
 
 
 def _members_given(reference: Reference) -> set[str]:

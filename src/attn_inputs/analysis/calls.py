@@ -5,7 +5,17 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from attn_inputs.analysis import search
-from attn_inputs.analysis.model import Binding, Declares, Kind, Type, Types, instances, union
+from attn_inputs.analysis.model import (
+    ANYTHING,
+    Binding,
+    Declares,
+    Kind,
+    Type,
+    Types,
+    instances,
+    union,
+)
+from attn_inputs.analysis.python.flow import Place, destinations
 from attn_inputs.analysis.python.scopes import is_variadic, self_of
 from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import Call, call_of, function_name, named_by
@@ -16,6 +26,7 @@ if TYPE_CHECKING:
 # Callers are looked for in the files nearest to the function.
 _MAX_CALLER_FILES = 12
 _MAX_CALLERS = 60
+_MAX_CREATIONS = 8
 _CALLED_ON_INSTANCES = ("__call__", "forward", "operator()")
 
 
@@ -67,7 +78,9 @@ class Calls:
         return [argument for bound, argument in pairs if bound.name is parameter.name]
 
     def passed_types(self, function: Node, parameter: Binding) -> Types:
-        return union(map(self._program.types, self.passed(function, parameter)))
+        arguments = (node for node in self.passed(function, parameter) if node.kind != "none")
+        passed = list(map(self._program.types, arguments))
+        return union([*passed, [ANYTHING]]) if any(passed) and not all(passed) else union(passed)
 
     def callers(self, function: Node) -> list[Call]:
         def find() -> list[Call]:
@@ -84,6 +97,22 @@ class Calls:
             yield from self._super_calls(owners[0], function)
         elif name.isidentifier() and not name.startswith("__"):
             yield from (c for c in self.named(name, function) if self._may_run(c, function, owners))
+        if name in _CALLED_ON_INSTANCES and function.source.language == "python":
+            yield from (call for owner in owners for call in self._instance_calls(owner))
+
+    def creations(self, class_: Type) -> list[Node]:
+        """The nearest calls of a Python class."""
+        calls = self.named(class_.name, class_.node) if class_.node else ()
+        made = (
+            c for c in calls if any(t.node is class_.node for t in self._program.types(c.callee))
+        )
+        return [call.node for call in islice(made, _MAX_CREATIONS)]
+
+    def _instance_calls(self, owner: Type) -> Iterator[Call]:
+        """`layer(x)`, wherever an instance gets to."""
+        for creation in self.creations(owner):
+            places = destinations(self._program, Place(creation))
+            yield from filter(None, (call_of(node) for node, nesting in places if not nesting))
 
     def _super_calls(self, owner: Type, function: Node) -> Iterator[Call]:
         for heir in self._program.python.heirs(owner):

@@ -32,6 +32,8 @@ class Type(NamedTuple):
 
 # Every type that a value is known to take. Empty means that nothing is known.
 Types = tuple[Type, ...]
+# Stands beside known types when there may be others.
+ANYTHING = Type("", Kind.VARIABLE)
 _MAX_ALTERNATIVES = 24
 _MAX_NESTING = 4
 

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from itertools import islice
 
 from attn_inputs.analysis.cpp.scopes import macro_calls
-from attn_inputs.analysis.model import Kind, Type, Types, union
+from attn_inputs.analysis.model import ANYTHING, Kind, Type, Types, union
 from attn_inputs.analysis.python.flow import Place, destinations
 from attn_inputs.analysis.source import Node
 from attn_inputs.analysis.syntax import (
@@ -16,7 +15,6 @@ from attn_inputs.analysis.syntax import (
 )
 from attn_inputs.analysis.targets import OTHER, Standing, Target, Targets, Verdict, undecided
 
-_MAX_CREATIONS = 8
 UNKNOWN = Verdict(Standing.UNKNOWN)
 
 
@@ -35,11 +33,13 @@ class Ownership:
                 return Verdict(Standing.FIELD, found[0])
             names = dict.fromkeys([*(target.name for target in found), *(t.name for t in rivals)])
             return undecided(f"the object may be a {' or a '.join(names)}")
-        if rivals:
+        if rivals and ANYTHING not in types:
             return Verdict(Standing.OTHER, rivals=rivals)
         return self._unowned(rest, name)
 
     def _unowned(self, types: list[Type], name: str) -> Verdict:
+        # A string that a test passed in the object's place has no such member to be read.
+        types = [type_ for type_ in types if type_.name != "str" or hasattr(str, name)]
         if not types or any(map(self._says_nothing, types)):
             return UNKNOWN
         for bag in (t for t in types if t.kind is Kind.BAG and t.node):
@@ -90,11 +90,7 @@ class Ownership:
                 return self._described_by(type_, name)
             if not self._could_imitate(type_, name):
                 return None
-            calls = self.program.calls.named(type_.name, node)
-            made = (
-                c.node for c in calls if any(t.node is node for t in self.program.types(c.callee))
-            )
-            return self._expected_of(islice(made, _MAX_CREATIONS), name, type_)
+            return self._expected_of(self.program.calls.creations(type_), name, type_)
 
         return self.program.once(("imitated", node, name), None, find)
 

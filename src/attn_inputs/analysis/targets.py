@@ -80,6 +80,10 @@ class Targets:
         self.program, self.all = program, targets
         self._other_names = {target: exposed_names(program, target.name) for target in targets}
         self.definitions = {target: self._find_definitions(target) for target in targets}
+        for target, found in self.definitions.items():
+            # `typedef struct Tag { … } Name;` goes by both.
+            tags = (last_name(t.node.child("name")) for t in found if t.node)
+            self._other_names[target].update(tag for tag in tags if tag not in ("", target.name))
         self._members = {target: self._find_members(target) for target in targets}
 
     def members(self, target: Target) -> frozenset[str]:
@@ -133,7 +137,8 @@ class Targets:
         node = type_.node
         is_unnamed = node and node.kind in CLASSES and not node.child("name")
         around = self.program.cpp.class_around(node.parent) if node and is_unnamed else ()
-        return tuple(t for t in around if name not in self.program.members(t))
+        spellings = {name, *(target.renames.get(name) for target in self.all)}
+        return tuple(t for t in around if spellings.isdisjoint(self.program.members(t)))
 
     def among(self, types: Types) -> Target | None:
         """The target that one of `types` is, or derives from."""
@@ -143,8 +148,8 @@ class Targets:
 
     def derives_from(self, type_: Type) -> bool:
         """Whether a variable declared as `type_` may hold a target."""
-        definitions = (d for found in self.definitions.values() for d in found)
-        return any(base.node is type_.node for d in definitions for base in self.program.lineage(d))
+        family = (heir for target in self.all for heir in self.family(target))
+        return any(base.node is type_.node for t in family for base in self.program.lineage(t))
 
     def _inheriting(self, owner: Type, name: str, wanted: list[Target]) -> Target | None:
         """A field that the target inherits can only be renamed in the base."""

@@ -82,7 +82,7 @@ def _absent(survey: Survey) -> Iterator[str]:
     for target in survey.targets.all:
         if not survey.program.corpus.mentions(target.name):
             yield target.type
-        elif target.name != TYPE_NAME and survey.targets.definitions[target]:
+        elif target.name != TYPE_NAME:
             pairs = target.renames.items()
             unseen = (old for old, new in pairs if found.isdisjoint({(target, old), (target, new)}))
             yield from (f"{target.type}.{old}" for old in unseen)

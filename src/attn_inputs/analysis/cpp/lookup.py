@@ -146,8 +146,17 @@ def _sees_members(scope: Node, inner: Node, name: Node) -> bool:
 def _fitting(bindings: list[Binding], wants_type: bool) -> list[Binding]:
     if not wants_type:
         return bindings
-    types = [binding for binding in bindings if binding.declares in _TYPES]
-    return [binding for binding in types if binding.declares is Declares.CLASS] or types
+    # `typedef struct Name Name;` says nothing new.
+    return [
+        binding
+        for binding in bindings
+        if binding.declares in _TYPES
+        and not (
+            binding.annotation
+            and last_name(binding.annotation.child("name")) == binding.name.text
+            and binding.annotation.kind in CLASSES
+        )
+    ]
 
 
 def _likeliest(

@@ -20,9 +20,9 @@ def read_annotation(program: "Program", node: Node) -> Types:
     match node.kind:
         case "type" | "union_type" | "binary_operator" | "parenthesized_expression":
             return union(map(program.declared, node.children))
-        case "string":
-            tokens = _TOKEN.findall(string_value(node) or "")[:_MAX_QUOTED_TOKENS]
-            return _read_quoted(program, tokens[::-1], node)
+        case "string" | "comment":
+            text = string_value(node) or node.text.removeprefix("# type:").partition("#")[0]
+            return _read_quoted(program, _TOKEN.findall(text)[:_MAX_QUOTED_TOKENS][::-1], node)
         case "subscript" | "generic_type":
             head, *parts = node.children
             if node.kind == "generic_type":

@@ -35,7 +35,17 @@ if TYPE_CHECKING:
 BAGS = ("SimpleNamespace", "Namespace", "Mock", "MagicMock", "NonCallableMock", "create_autospec")
 COPIES = ("copy", "deepcopy", "replace", "evolve")
 COPY_METHODS = ("_replace", "replace", "model_copy", "copy", "clone", "__copy__")
-SEQUENCES = ("list", "tuple", "set", "frozenset", "sorted", "reversed", "iter", "deque")
+SEQUENCES = (
+    "list",
+    "tuple",
+    "set",
+    "frozenset",
+    "sorted",
+    "reversed",
+    "iter",
+    "deque",
+    "ModuleList",
+)
 _MAPPINGS = ("dict", "defaultdict", "OrderedDict")
 _MAX_ITEMS = 32
 

@@ -1,5 +1,6 @@
 """The names that each Python scope binds."""
 
+import re
 from collections.abc import Iterator
 
 from attn_inputs.analysis.model import Binding, Declares, Step
@@ -13,6 +14,7 @@ COMPREHENSIONS = (
     "generator_expression",
 )
 PATTERNS = ("pattern_list", "tuple_pattern", "list_pattern", "tuple", "list")
+_TYPE_COMMENT = re.compile(rb"[ \t]+(#) type: (?!ignore)")
 _SCOPES = ("function_definition", "lambda", "class_definition")
 _COMPOUND = frozenset(
     {"block", "ERROR", "decorated_definition", "expression_statement", "with_clause"}
@@ -99,7 +101,7 @@ def _bound_by(node: Node) -> Iterator[Binding]:
     match node.kind:
         case "assignment":
             value = node.child("right")
-            yield from _targets(node.child("left"), node, value, (), node.child("type"))
+            yield from _targets(node.child("left"), node, value, (), _annotation_of(node))
             while value and value.kind == "assignment":
                 yield from _targets(value.child("left"), value, value.child("right"), ())
                 value = value.child("right")
@@ -122,6 +124,11 @@ def _bound_by(node: Node) -> Iterator[Binding]:
         case "type_alias_statement":
             for name in node.having("left"):
                 yield Binding(name, Declares.ALIAS, node, node.child("right"))
+
+
+def _annotation_of(assignment: Node) -> Node | None:
+    comment = _TYPE_COMMENT.match(assignment.source.data, assignment.end)
+    return assignment.source.node_at(comment.start(1)) if comment else assignment.child("type")
 
 
 def _targets(
