@@ -186,6 +186,9 @@ CASES = {
     use(fake()), use(Fake())
     unrelated = SimpleNamespace(size=1)
     unrelated.size
+    def use_other(other: Other): ...
+    use_other(SimpleNamespace(size=1, old_len=2, rows=3, step=4))
+    elsewhere(SimpleNamespace(⟦size⟧=1))
     """,
     "proxies and protocols": """
     class Proxy:

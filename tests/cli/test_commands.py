@@ -92,6 +92,13 @@ def test_a_slip_in_the_plan_is_pointed_out(tmp_path, type_, missing):
     assert f"Found no {missing} in" in run("migrate", ".", "--plan", "plan.toml").stdout
 
 
+def test_a_type_that_names_several_classes_is_pointed_out(tmp_path):
+    plan = '[[rename]]\ntype = "T"\nfields = {a = "b"}'
+    code = "namespace x { struct T { int a; }; }\nnamespace y { struct T { int a; }; }"
+    write(tmp_path, {"t.h": code, "plan.toml": plan})
+    assert "2 classes (t.h:1, t.h:2)" in run("migrate", ".", "--plan", "plan.toml").stdout
+
+
 def test_a_refusal_shows_its_evidence(tmp_path):
     write(tmp_path, {"b.py": "x = PyAttentionInputs()\nx.cu_seqlens, x.input_lengths_device"})
     result = run("migrate", ".")

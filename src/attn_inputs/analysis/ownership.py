@@ -7,12 +7,7 @@ from attn_inputs.analysis.cpp.scopes import macro_calls
 from attn_inputs.analysis.model import ANYTHING, Kind, Type, Types, union
 from attn_inputs.analysis.python.flow import Place, destinations
 from attn_inputs.analysis.source import Node
-from attn_inputs.analysis.syntax import (
-    FUNCTIONS,
-    call_taking,
-    last_name,
-    owner_of,
-)
+from attn_inputs.analysis.syntax import FUNCTIONS, call_taking, last_name, owner_of
 from attn_inputs.analysis.targets import OTHER, Standing, Target, Targets, Verdict, undecided
 
 UNKNOWN = Verdict(Standing.UNKNOWN)
@@ -42,13 +37,18 @@ class Ownership:
         types = [type_ for type_ in types if type_.name != "str" or hasattr(str, name)]
         if not types or any(map(self._says_nothing, types)):
             return UNKNOWN
-        for bag in (t for t in types if t.kind is Kind.BAG and t.node):
-            if bag.node and any(
-                call_taking(p.node) for p in destinations(self.program, Place(bag.node))
-            ):
-                return Verdict(Standing.UNKNOWN, rivals=(bag,))
+        if bags := tuple(t for t in types if t.kind is Kind.BAG and self._escapes(t.node)):
+            return Verdict(Standing.UNKNOWN, rivals=bags[:1])
         foreign = tuple(t for t in types if t.kind is Kind.INSTANCE and t.node is None)
         return Verdict(Standing.FOREIGN, rivals=foreign) if foreign else OTHER
+
+    def _escapes(self, creation: Node | None) -> bool:
+        """Whether an object is passed somewhere that does not say what it expects."""
+        for node, _ in destinations(self.program, Place(creation)) if creation else ():
+            call = call_taking(node)
+            if node.parent.kind == "parameters" or (call and not self.program.calls.callees(call)):
+                return True
+        return False
 
     def _says_nothing(self, type_: Type) -> bool:
         """A class that lacks the member may be a base or a proxy, or wrongly inferred."""

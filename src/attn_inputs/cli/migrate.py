@@ -74,8 +74,7 @@ def _report(outcome: "Outcome", written: bool) -> Iterable[str]:
     place = partial(_place, outcome=outcome if written else None)
     if outcome.resumed:
         yield f"Finished an interrupted run of {count(outcome.resumed, 'file')}."
-    for name in outcome.absent:
-        yield f"Found no {name} in the tree."
+    yield from outcome.remarks
     for type_, names in selection.by_hand.items():
         yield f"Skipped, because {type_} is used with its new names already: {', '.join(names)}."
     assumed = [reference for reference in selection.renamed if reference.verdict.reason]

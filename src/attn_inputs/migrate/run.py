@@ -1,7 +1,7 @@
 """One run of `migrate`, from paths and a plan to changed files."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from attn_inputs.analysis.source import Source
 from attn_inputs.analysis.survey import Progress, Survey
 from attn_inputs.analysis.targets import Target, Targets
 from attn_inputs.analysis.tree import Tree, find_tree
-from attn_inputs.fields import TYPE_NAME
 from attn_inputs.migrate import transaction
 from attn_inputs.migrate.change import Change, new_name
 from attn_inputs.migrate.git import Branch, tracked_but_ignored
 from attn_inputs.migrate.history import History
 from attn_inputs.migrate.plan import Plan
 from attn_inputs.migrate.record import Record
+from attn_inputs.migrate.remarks import remarks_on_plan
 from attn_inputs.migrate.selection import Selection, Selector
 
 
@@ -28,8 +28,7 @@ class Outcome:
     selection: Selection
     changes: dict[Source, Change]
     errors: list[RefusedFileError]
-    # The types and fields of the plan that the tree does not have: likely slips in the plan.
-    absent: list[str]
+    remarks: list[str]
     # How many files an interrupted run had left to this one.
     resumed: int
 
@@ -53,7 +52,9 @@ def migrate(
         selection = Selector(survey, history, branch).selection
         changes = {s: Change(s, found) for s, found in _by_source(selection.renamed).items()}
         corpus = survey.program.corpus
-        outcome = Outcome(selection, changes, corpus.errors(), list(_absent(survey)), resumed)
+        outcome = Outcome(
+            selection, changes, corpus.errors(), list(remarks_on_plan(survey)), resumed
+        )
         if write:
             _write(outcome, survey, history, is_whole=branch is None)
         return outcome
@@ -75,17 +76,6 @@ def _survey(tree: Tree, plan: Plan, progress: Progress) -> Survey:
     renames = {old: new for target in targets for old, new in target.renames.items()}
     corpus = Corpus(tree, renames)
     return Survey(Targets(Program(corpus, renames), targets), progress)
-
-
-def _absent(survey: Survey) -> Iterator[str]:
-    found = {(reference.target, reference.name) for reference in survey.references}
-    for target in survey.targets.all:
-        if not survey.program.corpus.mentions(target.name):
-            yield target.type
-        elif target.name != TYPE_NAME:
-            pairs = target.renames.items()
-            unseen = (old for old, new in pairs if found.isdisjoint({(target, old), (target, new)}))
-            yield from (f"{target.type}.{old}" for old in unseen)
 
 
 def _write(outcome: Outcome, survey: Survey, history: History, is_whole: bool) -> None:

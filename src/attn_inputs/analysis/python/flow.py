@@ -38,7 +38,7 @@ class Place(NamedTuple):
 def destinations(program: "Program", start: Place) -> list[Place]:
     """Every expression, parameter and assignment target that `start` reaches."""
 
-    def search() -> list[Place]:
+    def follow() -> list[Place]:
         seen, pending = {start: None}, deque([start])
         while pending and len(seen) < _MAX_PLACES:
             for place in _Flow(program).onward(*pending.popleft()):
@@ -47,7 +47,7 @@ def destinations(program: "Program", start: Place) -> list[Place]:
                     pending.append(place)
         return list(seen)
 
-    return program.once(start, [], search)
+    return program.once(start, [], follow)
 
 
 class _Flow:
