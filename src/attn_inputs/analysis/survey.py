@@ -19,21 +19,16 @@ Progress = Callable[[Sequence[Source]], Iterable[Source]]
 
 
 class Survey:
-    """With `selected_only`, the rest of the tree is read for its types but not searched."""
+    """`sources` are the files to search. The rest of the tree is read only for its types."""
 
-    def __init__(
-        self, targets: Targets, progress: Progress = iter, selected_only: bool = False
-    ) -> None:
+    def __init__(self, targets: Targets, sources: Iterable[Source]) -> None:
         self.targets, self.program = targets, targets.program
         self.ownership = Ownership(targets)
         self._python, self._cpp = PythonReferences(self.ownership), CppReferences(self.ownership)
         corpus = self.program.corpus
         names = sorted({name for t in targets.all for name in (*t.renames, *t.others)})
-        sources = corpus.holding_any([*names, *(target.name for target in targets.all)])
         found: list[Reference] = []
-        for source in progress(
-            [s for s in sources if not selected_only or corpus.tree.selects(s.path)]
-        ):
+        for source in sources:
             try:
                 here = [*self._read(source, names), *computed_names(targets, source)]
                 found += sorted(here, key=lambda reference: reference.offset)

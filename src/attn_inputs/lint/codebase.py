@@ -50,7 +50,8 @@ class Codebase:
         self.targets = Targets(
             self.program, [self.container, Target(library.LEGACY_VIEW, {}, names)]
         )
-        self.survey = Survey(self.targets, progress, selected_only=True)
+        holders = self.corpus.holding_any(names)
+        self.survey = Survey(self.targets, progress([s for s in holders if tree.selects(s.path)]))
         self.references = [r for r in self.survey.references if r.target and r.form is Form.CODE]
         self._real = [r for r in self.references if not self._is_on_stand_in(r)]
         # Each expression that reads or writes a field, with the field's current name.

@@ -48,7 +48,7 @@ def migrate(
         history = History(tree)
         resumed = _resume(history, write)
         branch = Branch(tree.root, since) if since is not None else None
-        survey = _survey(tree, plan, progress)
+        survey = _survey(tree, plan, history, progress)
         selection = Selector(survey, history, branch).selection
         changes = {s: Change(s, found) for s, found in _by_source(selection.renamed).items()}
         corpus = survey.program.corpus
@@ -71,11 +71,14 @@ def _resume(history: History, write: bool) -> int:
     return count
 
 
-def _survey(tree: Tree, plan: Plan, progress: Progress) -> Survey:
+def _survey(tree: Tree, plan: Plan, history: History, progress: Progress) -> Survey:
     targets = [Target(r.type, r.fields, frozenset(r.fields.values())) for r in plan.rename]
     renames = {old: new for target in targets for old, new in target.renames.items()}
     corpus = Corpus(tree, renames)
-    return Survey(Targets(Program(corpus, renames), targets), progress)
+    # Uses of the new names matter only as evidence of what a reused name means.
+    evidence = (name for t in targets if history.reused_names(t) for name in t.others)
+    sources = corpus.holding_any({*renames, *evidence, *(target.name for target in targets)})
+    return Survey(Targets(Program(corpus, renames), targets), progress(sources))
 
 
 def _write(outcome: Outcome, survey: Survey, history: History, is_whole: bool) -> None:

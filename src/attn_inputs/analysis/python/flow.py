@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from attn_inputs.analysis.program import Program
 
 _MAX_PLACES = 600
+_MAX_HOPS = 4
+_MAX_NESTING = 5
 _MAX_FILES = 12
 ITEM, KEY, VALUE = -1, -2, -3
 # Where a value sits in an expression, outermost first: a tuple's position, or one of the above.
@@ -39,11 +41,15 @@ def destinations(program: "Program", start: Place) -> list[Place]:
     """Every expression, parameter and assignment target that `start` reaches."""
 
     def follow() -> list[Place]:
-        seen, pending = {start: None}, deque([start])
+        # With each place, how many times the value has gone from one function to another.
+        seen, pending = {start: 0}, deque([start])
         while pending and len(seen) < _MAX_PLACES:
-            for place in _Flow(program).onward(*pending.popleft()):
-                if place not in seen and len(place.nesting) < 5:
-                    seen[place] = None
+            here = pending.popleft()
+            function = here.node.enclosing(*FUNCTIONS)
+            for place in _Flow(program).onward(*here):
+                hops = seen[here] + (place.node.enclosing(*FUNCTIONS) is not function)
+                if place not in seen and len(place.nesting) < _MAX_NESTING and hops <= _MAX_HOPS:
+                    seen[place] = hops
                     pending.append(place)
         return list(seen)
 
