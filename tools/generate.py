@@ -19,7 +19,12 @@ from attn_inputs.fields import (
 )
 
 ROOT = Path(__file__).parent.parent
-TARGETS = ("cpp/include/attn_inputs/attention_inputs.h", "stubs/_core.pyi", "docs/fields.md")
+TARGETS = (
+    "cpp/include/attn_inputs/attention_inputs.h",
+    "stubs/_core.pyi",
+    "docs/fields.md",
+    "MIGRATION.md",
+)
 REGION = re.compile(
     r"^(?P<open>(?P<indent> *)\S+ BEGIN GENERATED (?P<name>\w+)[^\n]*\n).*?"
     r"(?P<close>^ *\S+ END GENERATED)",
@@ -129,9 +134,9 @@ def docs_scalars() -> Iterator[str]:
 
 
 def docs_old_names() -> Iterator[str]:
-    yield from ("| Old | Now | Alias |", "|---|---|---|")
-    for old, new in OLD_NAMES.items():
-        yield f"| `{old}` | `{new}` | {'yes' if old in ALIASES else 'no: the name is taken'} |"
+    yield from ("| Old | Now | Until you migrate |", "|---|---|---|")
+    for old, new in (ALIASES | OLD_NAMES).items():
+        yield f"| `{old}` | `{new}` | {'alias' if old in ALIASES else '`legacy_view`'} |"
 
 
 WRITERS: dict[str, Callable[[], Iterator[str]]] = {
