@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,6 +29,16 @@ for path in filter(pathlib.Path.is_file, pathlib.Path(sys.argv[1]).rglob("*")):
     if any(name in data for name in names):
         words.findall(data)
 """
+# A child's peak starts from its parent's size, so a small process has to start it.
+TIMER = """
+import os, sys, time
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+start = time.perf_counter()
+child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
+_, status, usage = os.wait4(child, 0)
+print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(status))
+"""
+PEAK_UNITS_PER_MB = 1 << (20 if sys.platform == "darwin" else 10)
 PYTHON_FILE = """
 class Layer{n}:
     def __init__(self, inputs: "{kind}"):
@@ -62,17 +71,12 @@ def make_engine(root: Path, copy: int) -> None:
 
 def measure(command: list[str], repeats: int) -> tuple[float, float]:
     """Median seconds, and peak MB."""
-    with tempfile.NamedTemporaryFile("r") as peak:
-        # A child's peak starts from its parent's size, so a small process has to start it.
-        timed = ["/usr/bin/time", "--quiet", "--format=%M", f"--output={peak.name}", *command]
-        samples = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            status = subprocess.run(timed, stdout=subprocess.DEVNULL).returncode
-            samples.append(time.perf_counter() - start)
-            if status > 1:
-                raise SystemExit(f"{command} failed")
-        return statistics.median(samples), int(peak.read()) / 1024
+    timed = [sys.executable, "-S", "-c", TIMER, *command]
+    runs = (subprocess.check_output(timed).split() for _ in range(repeats))
+    seconds, peaks, statuses = zip(*(map(float, run) for run in runs), strict=True)
+    if not set(statuses) <= {0, 1}:
+        raise SystemExit(f"{command} failed")
+    return statistics.median(seconds), max(peaks) / PEAK_UNITS_PER_MB
 
 
 def start_up(folder: Path) -> Iterator[tuple[object, ...]]:
