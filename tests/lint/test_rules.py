@@ -159,6 +159,9 @@ CASES = {
         def __init__(self): self.op = Op()
         def prepare_cuda_graph(self, x: PyAttentionInputs):
             self.op.prepare(fixed=True)
+            self.rows = x.input_lengths_device.clone()  # !replay-allocation
+            self.both = torch.cat([self.a, self.b])  # !replay-allocation
+            torch.cat([self.a, self.b], out=self.both)
     """,
     "stale names": """
     --- a.py

@@ -52,6 +52,7 @@ def test_bad_settings_are_refused(tmp_path, table, cause):
         ("  # attn-inputs: ignore[wrong-side, unknown-field]", BOTH[:1]),
         ("  # attn-inputs: ignore[legacy-name]", BOTH),
         ("  # attn-inputs: ignore-file[legacy-name]", BOTH[1:]),
+        ("  # attn-inputs: ignore[legacy-name", BOTH),
         (", '# attn-inputs: ignore'", BOTH),
     ],
 )
@@ -67,6 +68,12 @@ def test_ignored_files_are_checked_only_when_named(tmp_path):
     for path in (tmp_path, tmp_path / "src"):
         assert {f.source.path.name for f in lint([path]).findings} == {"kept_gen.py"}
     assert rules(tmp_path / "build/a.py") == BOTH
+
+
+def test_gits_own_exclude_file_is_honoured(tmp_path):
+    ignores = {".git/info/exclude": "# Mine\n*_gen.py\n", ".gitignore": "!kept_gen.py\n"}
+    write(tmp_path, {**ignores, "src/a_gen.py": CODE, "src/kept_gen.py": CODE})
+    assert {f.source.path.name for f in lint([tmp_path]).findings} == {"kept_gen.py"}
 
 
 def test_one_file_is_checked_with_the_types_of_the_project(tmp_path):

@@ -93,8 +93,10 @@ def _walk(tree: Tree, top: str, visited: set[str], recurse: bool) -> None:
         visited.add(folder)
         try:
             entries = {entry.name: entry for entry in os.scandir(folder)}
+            if ".git" in entries and (excludes := Path(folder, ".git/info/exclude")).is_file():
+                ignores = (*_read_ignore(excludes, folder), *ignores)
             if ".gitignore" in entries:
-                ignores = ((len(folder) + 1, _read_ignore(Path(folder, ".gitignore"))), *ignores)
+                ignores = (*_read_ignore(Path(folder, ".gitignore"), folder), *ignores)
         except OSError as error:
             tree.refused.append(RefusedFileError(Path(error.filename), str(error.strerror)))
             continue
@@ -126,8 +128,10 @@ def _ignored(path: str, ignores: _Ignores) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
-def _read_ignore(path: Path) -> "GitIgnoreSpec":
-    return gitignore_spec(path.read_text("utf-8-sig", "surrogateescape").splitlines(), path)
+def _read_ignore(path: Path, folder: str) -> _Ignores:
+    lines = path.read_text("utf-8-sig", "surrogateescape").splitlines()
+    patterns = [line for line in lines if line and not line.startswith("#")]
+    return ((len(folder) + 1, gitignore_spec(patterns, path)),) if patterns else ()
 
 
 def gitignore_spec(patterns: Sequence[str], origin: Path) -> "GitIgnoreSpec":

@@ -37,7 +37,9 @@ def lint(
         report = run.lint(
             paths or [Path()], select=_split(select), ignore=_split(ignore), progress=with_progress
         )
-    if output := FORMATS[format_](report.findings):
+    # "All checks passed" would be untrue of the files that were left out.
+    is_silent = format_ is Format.TEXT and report.errors and not report.findings
+    if not is_silent and (output := FORMATS[format_](report.findings)):
         typer.echo(output)
     finish(report.errors, failed=bool(report.findings))
 

@@ -5,7 +5,7 @@ import re
 from attn_inputs.analysis.source import Source
 from attn_inputs.lint.finding import Finding
 
-_COMMENT = re.compile(rb"attn-inputs:[ \t]*ignore(-file)?(?![\w-])(?:[ \t]*\[([^]\n]*)\])?")
+_COMMENT = re.compile(rb"attn-inputs:[ \t]*ignore(-file)?(?![\w-])(?:[ \t]*\[([^]\n]*))?")
 _WHOLE_FILE = 0
 
 

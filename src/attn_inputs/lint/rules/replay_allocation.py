@@ -28,6 +28,7 @@ from attn_inputs.lint.codebase import Codebase
 from attn_inputs.lint.finding import Problem
 
 _MAX_CALL_DEPTH = 4
+_JOINS = ("cat", "concat", "stack")
 _FIRST_TIME = re.compile(
     r"\bis None\b|\bnot hasattr\b|\bnot in\b|!\S+\.defined\(\)"
     r"|\.(numel|size|shape)\b\S* [<>]|[<>] \S+\.(numel|size|shape)\b"
@@ -40,14 +41,21 @@ Flags = frozenset[tuple[str, bool]]
 def check(codebase: Codebase) -> Iterator[Problem]:
     statements: dict[Node, dict[Node, tuple[Call, str]]] = defaultdict(dict)
     for call, root in _calls_before_replay(codebase):
-        is_factory = tensors.is_torch_function(call) and call.name in tensors.FACTORIES
-        if (is_factory or call.name in tensors.LIKE_FACTORIES) and "out" not in call.keywords:
+        if _allocates(call):
             statements[statement_of(call.node)].setdefault(call.node, (call, root))
     for statement, found in statements.items():
         (call, root), *more = found.values()
         what = f"{len(found)} tensors are" if more else f"`{call.name}` makes a tensor that is"
         message = f"{what} allocated before every replay, by way of `{root}`"
         yield Problem.at(statement if more else call.node, message)
+
+
+def _allocates(call: Call) -> bool:
+    if "out" in call.keywords:
+        return False
+    if tensors.is_torch_function(call) and call.name in (*tensors.FACTORIES, *_JOINS):
+        return True
+    return call.name in tensors.LIKE_FACTORIES or call.name == "clone"
 
 
 def _calls_before_replay(codebase: Codebase) -> Iterator[tuple[Call, str]]:
