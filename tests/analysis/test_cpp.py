@@ -23,6 +23,11 @@ TYPES = """
 """
 
 CASES = {
+    "types from outside the tree": """
+    int f(outside::Thing a, outside_t* b, std::vector<int> c, std::string d, torch::Tensor e) {
+        return a.⟦size⟧ + b->⟦size⟧ + c.size() + d.size() + e.size(0) + c.⟦old_len⟧;
+    }
+    """,
     "references and pointers": """
     int f(const Batch& a, engine::Batch* b, BatchPtr c, std::optional<Batch> d, Other e) {
         auto& g = *b;

@@ -36,6 +36,19 @@ CASES = {
     old_len = 3
     def f(old_len): return f(old_len=old_len)
     """,
+    "objects that are not seen to have the name": """
+    import outside, pkg, use
+    from outside import Wrapper, pkg as named_like_a_folder
+    size = 1
+    outside.⟦old_len⟧, pkg.⟦size⟧, named_like_a_folder.⟦size⟧, getattr(outside, "⟦size⟧"), use.size
+    class Heir(Wrapper):
+        def f(self): return self.⟦size⟧
+    class Plain: ...
+    def f(a: Wrapper, b: Plain, c: list[int], d: outside.Tensor):
+        return a.⟦size⟧, b.⟦size⟧, f.⟦size⟧, c.⟦old_len⟧, d.size()
+    def g(e: Other, flag):
+        return (e if flag else outside.thing).⟦size⟧
+    """,
     "annotations": """
     import pkg.batch as module
     from pkg.batch import Batch as Renamed

@@ -85,7 +85,33 @@ def test_check_and_diff_write_nothing_and_the_diff_applies(tmp_path):
     assert read(tmp_path) == {"a.py": NEW}
 
 
-@pytest.mark.parametrize(("type_", "missing"), [("T", "T.tpyo"), ("Tpyo", "Tpyo")])
+def test_an_applied_diff_counts_as_a_run(tmp_path, monkeypatch):
+    host = b"def f(x: PyAttentionInputs): x.cu_seqlens_host\n"
+    write(tmp_path, {"one/a b.py": host, "two/c.py": host, "pyproject.toml": ""})
+    for folder in ("one", "two"):
+        monkeypatch.chdir(tmp_path / folder)
+        patch = run("migrate", ".", "--diff").stdout_bytes
+        subprocess.run(["git", "apply"], input=patch, cwd=tmp_path, check=True)
+    assert run("migrate", "..").exit_code == 0
+    files = read(tmp_path)
+    assert files["one/a b.py"] == files["two/c.py"] == host.replace(b"_host", b"")
+
+
+def test_a_name_with_a_space_ends_in_a_tab_as_patch_needs(tmp_path):
+    (tmp_path / "a.py").rename("a b.py")
+    assert run("migrate", ".", "--diff").stdout.startswith("--- a/a b.py\t\n+++ b/a b.py\t\n")
+
+
+def test_lint_does_not_say_that_all_passed_when_a_file_was_left_out(tmp_path):
+    write(tmp_path, {"a.py": OLD.decode().encode("utf-16")})
+    result = run("lint")
+    assert (result.exit_code, result.stdout) == (2, "")
+
+
+@pytest.mark.parametrize(
+    ("type_", "missing"),
+    [("T", "T.tpyo"), ("Tpyo", "Tpyo"), ("PyAttentionInputs", "PyAttentionInputs.tpyo")],
+)
 def test_a_slip_in_the_plan_is_pointed_out(tmp_path, type_, missing):
     plan = f'[[rename]]\ntype = "{type_}"\nfields = {{tpyo = "b"}}'
     write(tmp_path, {"t.h": "struct T { int typo; };", "plan.toml": plan})

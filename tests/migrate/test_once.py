@@ -218,3 +218,69 @@ def test_a_bad_record_stops_the_run(tmp_path, record, cause):
     with pytest.raises(InputError, match=cause):
         migrate([tmp_path], LIBRARY)
     assert read(tmp_path) == {"a.py": OLD}
+
+
+def left_by(outcome):
+    return [(r.source.path.name, r.verdict.reason) for r in outcome.selection.undecided]
+
+
+@pytest.mark.parametrize("since", [None, "HEAD"])
+def test_a_migrated_file_that_is_moved_is_not_renamed_again(tmp_path, since):
+    git(tmp_path, "init")
+    git(tmp_path, "commit", "--allow-empty", "-m", "start")
+    write(tmp_path, {"one/a.py": using("cu_seqlens_host"), "two/b.py": using("cu_kv_seqlens")})
+    migrate([tmp_path / "one"], LIBRARY, since=since)
+    (tmp_path / "one/a.py").rename(tmp_path / "two/moved.py")
+    ((name, reason),) = left_by(migrate([tmp_path], LIBRARY, since=since))
+    assert name == "moved.py"
+    assert "one/a.py" in reason
+    migrate([tmp_path], LIBRARY, since=since)
+    assert read(tmp_path) == {
+        "two/b.py": using("cu_kv_seqlens_device"),
+        "two/moved.py": using("cu_seqlens"),
+    }
+
+
+def test_since_leaves_a_new_name_on_a_line_that_was_only_edited(tmp_path):
+    write(tmp_path, {"edited.py": using("cu_seqlens_host"), "merged.py": OLD})
+    git(tmp_path, "init")
+    migrate([tmp_path], LIBRARY)
+    git(tmp_path, "add", ".")
+    git(tmp_path, "commit", "-m", "migrated")
+    edited = using("cu_seqlens[1:]")
+    write(
+        tmp_path, {"edited.py": edited, "merged.py": using("cu_seqlens_host[0]", "cu_seqlens[0]")}
+    )
+    assert [name for name, _ in left_by(migrate([tmp_path], LIBRARY, since="HEAD"))] == [
+        "edited.py"
+    ]
+    merged = using("cu_seqlens[0]", "cu_seqlens_device[0]")
+    assert read(tmp_path) == {"edited.py": edited, "merged.py": merged}
+
+
+def test_a_repeat_does_not_rename_what_the_first_run_brought_to_light(tmp_path):
+    # The stray brace hides one member, so the handle is followed only once another has its name.
+    code = """
+    struct PyAttentionInputs { int cu_seqlens_host; } union { int cu_seqlens; }; };
+    class Handle : public Ref {
+        DEFINE_HANDLE(Handle, Ref, PyAttentionInputs);
+    };
+    int f(Handle h) { return h->cu_seqlens; }
+    """
+    write(tmp_path, {"a.cc": code})
+    migrate([tmp_path], LIBRARY)
+    record = (tmp_path / RECORD_NAME).read_bytes()
+    outcome = migrate([tmp_path], LIBRARY)
+    assert [reference.name for reference in outcome.selection.undecided] == ["cu_seqlens"]
+    assert read(tmp_path) == {"a.cc": code.replace("_host", "").encode()}
+    assert (tmp_path / RECORD_NAME).read_bytes() == record
+
+
+def test_a_path_outside_the_checkout_is_refused(tmp_path):
+    files = {"engine/a.py": OLD, "elsewhere/b.py": OLD}
+    write(tmp_path, files)
+    git(tmp_path / "engine", "init")
+    with pytest.raises(InputError, match=r"b\.py is outside the checkout .*engine"):
+        migrate([tmp_path / "engine", tmp_path / "elsewhere/b.py"], LIBRARY)
+    assert read(tmp_path) == files
+    assert not (tmp_path / RECORD_NAME).exists()

@@ -5,8 +5,9 @@ import mmap
 import operator
 import os
 import re
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -33,6 +34,7 @@ class Corpus:
             b"_" if b"_" in word else word.strip(b"0123456789abcdefx")[:1] for word in self._wanted
         } | {b";"}
         self._texts: dict[Language, dict[Path, bytes]] = {"python": {}, "cpp": {}}
+        self._large_sizes: dict[Path, int] = {}
         self._sources: dict[Path, Source | None] = {}
         self._words = cache(Words)
         self._scans: Counter[Language] = Counter()
@@ -69,6 +71,16 @@ class Corpus:
         return any(
             word.encode() in text for texts in self._texts.values() for text in texts.values()
         )
+
+    def checksum(self, replaced: Mapping[Path, bytes]) -> int:
+        """Of all files, some with new contents. A large one isn't kept, and counts by its size."""
+        total = 0
+        for texts in self._texts.values():
+            for path, text in texts.items():
+                data = replaced.get(path)
+                size = self._large_sizes.get(path, 0) if data is None else len(data)
+                total += size if size > _LARGE_BYTES else zlib.crc32(data or text)
+        return total
 
     def holding_any(self, words: Collection[str]) -> list[Source]:
         """The files with any of `words` as a whole word."""
@@ -120,6 +132,7 @@ class Corpus:
         with open(path, "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             if size > _LARGE_BYTES:
+                self._large_sizes[path] = size
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
                     return self._searchable_large(path, mapped)
             text = file.read()

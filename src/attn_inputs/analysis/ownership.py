@@ -1,8 +1,11 @@
 """Decides whose member a name is, from the types of the object that it is read on."""
 
+import builtins
 import re
 from collections.abc import Iterable
 
+from attn_inputs.analysis import library
+from attn_inputs.analysis.assumptions import is_distinctive
 from attn_inputs.analysis.cpp.scopes import macro_calls
 from attn_inputs.analysis.model import ANYTHING, Kind, Type, Types, union
 from attn_inputs.analysis.python.flow import Place, destinations
@@ -11,6 +14,7 @@ from attn_inputs.analysis.syntax import FUNCTIONS, call_taking, last_name, owner
 from attn_inputs.analysis.targets import OTHER, Standing, Target, Targets, Verdict, undecided
 
 UNKNOWN = Verdict(Standing.UNKNOWN)
+_COMMON_TYPES = frozenset({*dir(builtins), "string", "string_view", "Tensor", "ndarray"})
 
 
 class Ownership:
@@ -29,6 +33,9 @@ class Ownership:
             names = dict.fromkeys([*(target.name for target in found), *(t.name for t in rivals)])
             return undecided(f"the object may be a {' or a '.join(names)}")
         if rivals and ANYTHING not in types:
+            if any(t.kind in (Kind.VARIABLE, Kind.EXTERNAL) for t in rest):
+                reason = f"the object may be a {rivals[0].name} or of a type that is not known"
+                return Verdict(Standing.FOREIGN, reason=reason, rivals=rivals)
             return Verdict(Standing.OTHER, rivals=rivals)
         return self._unowned(rest, name)
 
@@ -40,7 +47,23 @@ class Ownership:
         if bags := tuple(t for t in types if t.kind is Kind.BAG and self._escapes(t.node)):
             return Verdict(Standing.UNKNOWN, rivals=bags[:1])
         foreign = tuple(t for t in types if t.kind is Kind.INSTANCE and t.node is None)
-        return Verdict(Standing.FOREIGN, rivals=foreign) if foreign else OTHER
+        reason = next(filter(None, (self._doubt(type_, name) for type_ in types)), "")
+        return Verdict(Standing.FOREIGN, None, reason, foreign) if foreign or reason else OTHER
+
+    def _doubt(self, type_: Type, name: str) -> str:
+        """Why a type that is not seen to have `name` may yet hide a target. Empty if it can't."""
+        if type_.kind is Kind.BAG or type_.name == library.LEGACY_VIEW:
+            return ""
+        if type_.kind is Kind.MODULE:
+            is_defined = self.program.python.imports.defines(type_, name)
+            return "" if is_defined else f"module `{type_.name}` is not seen to define it"
+        if type_.node:
+            return f"`{type_.name or 'the object'}` is not seen to have such a member"
+        # Every `vector.size()` and `tensor.shape` would bury the places that matter.
+        is_container = _is_familiar(type_) and type_.arguments
+        if (is_container or type_.name in _COMMON_TYPES) and not is_distinctive(name):
+            return ""
+        return f"`{type_.name}` is not defined in the tree"
 
     def _escapes(self, creation: Node | None) -> bool:
         """Whether an object is passed somewhere that does not say what it expects."""
@@ -58,8 +81,8 @@ class Ownership:
             return False
         if type_.node is None:
             # An unfamiliar generic may be a mere wrapper of its argument.
-            is_familiar = type_.name.islower() or type_.name in ("List", "Dict", "Set", "Tuple")
-            return not is_familiar and self.targets.among(union(type_.arguments)) is not None
+            wraps = self.targets.among(union(type_.arguments)) is not None
+            return wraps and not _is_familiar(type_)
         if type_.node.source.language == "cpp" and self._is_partly_hidden(type_):
             return False
         return (
@@ -140,6 +163,10 @@ class Ownership:
             return union(program.member_types(t, last_name(parent.child("name"))) for t in classes)
         # Where the field is read on something that is also given the real thing.
         return program.types(node) if owner_of(parent) is node and last_name(parent) == name else ()
+
+
+def _is_familiar(type_: Type) -> bool:
+    return type_.name.islower() or type_.name in ("List", "Dict", "Set", "Tuple")
 
 
 def _is_plain_fake(type_: Type) -> bool:

@@ -54,7 +54,7 @@ class Standing(Enum):
     # Nothing is known of the object yet.
     UNKNOWN = auto()
     UNDECIDED = auto()
-    # A member of a class whose definition is not in the tree.
+    # The object has another type, which is not seen to have the member.
     FOREIGN = auto()
     OTHER = auto()
 
@@ -66,6 +66,11 @@ class Verdict:
     reason: str = ""
     # The other classes that the name belongs to.
     rivals: Types = ()
+
+    @property
+    def is_cleared(self) -> bool:
+        """Whether the name is so plainly not the field that nobody need look at it."""
+        return self.standing in (Standing.OTHER, Standing.FOREIGN) and not self.reason
 
 
 OTHER = Verdict(Standing.OTHER)

@@ -60,13 +60,28 @@ def migrate(
 
 def _print_diff(outcome: "Outcome") -> None:
     """A pipe gets the files' own bytes, for `git apply`."""
-    for change in outcome.changes.values():
-        patch = b"".join(change.diff(os.fsencode(plain(shown(change.path).lstrip("/")))))
+    for patch in map(b"".join, _patches(outcome)):
         if sys.stdout.isatty():
             lines = patch.decode(errors="replace").expandtabs().splitlines()
             typer.echo("\n".join(map(plain, lines)))
         else:
             typer.echo(patch, nl=False)
+
+
+def _patches(outcome: "Outcome") -> Iterable[Iterable[bytes]]:
+    """The record is among them: without it the next run would rename the new names again."""
+    from attn_inputs.migrate.change import whole_diff
+
+    record = outcome.record_path
+    base = Path.cwd() if record.is_relative_to(Path.cwd()) else record.parent
+
+    def name(path: Path) -> bytes:
+        return os.fsencode(plain(path.relative_to(base).as_posix()))
+
+    yield from (change.diff(name(change.path)) for change in outcome.changes.values())
+    if outcome.changes:
+        before = record.read_bytes() if record.exists() else None
+        yield whole_diff(before, outcome.record.dump(), name(record))
 
 
 def _report(outcome: "Outcome", written: bool) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """One file's renames, applied to its bytes."""
 
+import difflib
 import io
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -49,13 +50,25 @@ class Change:
                 hunks[-1][1] = end
             else:
                 hunks.append([start, end])
-        yield b"--- a/%b\n+++ b/%b\n" % (name, name)
+        yield b"--- %b\n+++ %b\n" % (_label(b"a/", name), _label(b"b/", name))
         for start, end in hunks:
             yield b"@@ -%d,%d +%d,%d @@\n" % ((start + 1, end - start) * 2)
             for is_same, run in groupby(range(start, end), lambda i: old[i] == new[i]):
                 indices = list(run)
                 for sign, lines in [(b" ", old)] if is_same else [(b"-", old), (b"+", new)]:
                     yield from (sign + _terminated(lines[index]) for index in indices)
+
+
+def whole_diff(before: bytes | None, after: bytes, name: bytes) -> Iterator[bytes]:
+    """A unified diff of a small file whose lines don't pair up, or that is new."""
+    old, new = (io.BytesIO(data).readlines() for data in (before or b"", after))
+    labels = b"/dev/null" if before is None else _label(b"a/", name), _label(b"b/", name)
+    return map(_terminated, difflib.diff_bytes(difflib.unified_diff, old, new, *labels))
+
+
+def _label(side: bytes, name: bytes) -> bytes:
+    """`patch` ends a name at its first space, unless a tab follows."""
+    return side + name + b"\t" * (b" " in name)
 
 
 def _terminated(line: bytes) -> bytes:

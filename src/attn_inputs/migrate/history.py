@@ -1,6 +1,7 @@
 """Which names in a tree are still to be renamed, according to its records."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from attn_inputs.analysis.reference import Reference
@@ -39,6 +40,20 @@ class History:
     def was_settled(self, reference: Reference) -> bool:
         return self._is_marked(reference, left=False)
 
+    def moved_from(self, reference: Reference) -> str | None:
+        """A file that is gone, in which a run wrote this very line."""
+        return self._orphans.get(self._mark(reference)) if self._orphans else None
+
+    @cached_property
+    def _orphans(self) -> dict[str, str]:
+        return {
+            mark: name
+            for folder, record in self.records.items()
+            for name, marks in (*record.produced.items(), *record.settled.items())
+            if not (folder / name).exists()
+            for mark in marks
+        }
+
     def reused_names(self, target: Target) -> set[str]:
         """The old names that also have a meaning after the rename."""
         current = set(target.renames.values())
@@ -75,9 +90,12 @@ class History:
                 for mark in (record.left if left else record.settled).get(relative, ())
             }
         listed = self._listed[source.path, left]
-        if listed and source not in self._marks:
-            self._marks[source] = Marks(source)
-        return bool(listed) and self._marks[source].at(reference.offset, reference.name) in listed
+        return bool(listed) and self._mark(reference) in listed
+
+    def _mark(self, reference: Reference) -> str:
+        if reference.source not in self._marks:
+            self._marks[reference.source] = Marks(reference.source)
+        return self._marks[reference.source].at(reference.offset, reference.name)
 
     def _records_of(self, path: Path) -> Iterator[tuple[Record, str]]:
         for folder, record in self.records.items():

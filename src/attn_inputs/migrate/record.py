@@ -43,6 +43,10 @@ class Record(Document):
     left: dict[TreePath, list[str]] = Field(default={})
     # By file, the marks of names that were renamed after the file as a whole.
     settled: dict[TreePath, list[str]] = Field(default={})
+    # Until the whole tree is migrated: by file, the marks of new names that are old ones too.
+    produced: dict[TreePath, list[str]] = Field(default={})
+    # A digest of the last run that left names, and of the tree as it left it.
+    last_run: str = ""
     # While files are being replaced: the digest of each one's old content, and which `renames`.
     unfinished: dict[TreePath, str] = Field(default={})
     running: list[int] = Field(default=[])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from attn_inputs.analysis.display import shown
 from attn_inputs.analysis.survey import Survey
 from attn_inputs.analysis.targets import Target
-from attn_inputs.fields import TYPE_NAME
+from attn_inputs.fields import OLD_NAMES, TYPE_NAME
 
 _MAX_SHOWN = 4
 
@@ -16,10 +16,14 @@ def remarks_on_plan(survey: Survey) -> Iterator[str]:
     for target in survey.targets.all:
         if not survey.program.corpus.mentions(target.name):
             yield f"Found no {target.type} in the tree."
-        elif target.name != TYPE_NAME:
-            for old, new in target.renames.items():
-                if found.isdisjoint({(target, old), (target, new)}):
-                    yield f"Found no {target.type}.{old} in the tree."
+            continue
+        is_library = target.name == TYPE_NAME
+        for old, new in target.renames.items():
+            # Few trees use every one of the library's old names.
+            is_expected = not (is_library and old in OLD_NAMES)
+            if is_expected and found.isdisjoint({(target, old), (target, new)}):
+                yield f"Found no {target.type}.{old} in the tree."
+        if not is_library:
             yield from _namesakes(survey, target)
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from attn_inputs.analysis.corpus import Corpus
@@ -15,10 +16,10 @@ from attn_inputs.analysis.targets import Target, Targets
 from attn_inputs.analysis.tree import Tree, find_tree
 from attn_inputs.migrate import transaction
 from attn_inputs.migrate.change import Change, new_name
-from attn_inputs.migrate.git import Branch, tracked_but_ignored
+from attn_inputs.migrate.git import Branch, check_one_checkout, tracked_but_ignored
 from attn_inputs.migrate.history import History
 from attn_inputs.migrate.plan import Plan
-from attn_inputs.migrate.record import Record
+from attn_inputs.migrate.record import Record, digest
 from attn_inputs.migrate.remarks import remarks_on_plan
 from attn_inputs.migrate.selection import Selection, Selector
 
@@ -31,6 +32,9 @@ class Outcome:
     remarks: list[str]
     # How many files an interrupted run had left to this one.
     resumed: int
+    # The record that goes with the changes, and where it belongs.
+    record: Record
+    record_path: Path
 
 
 def migrate(
@@ -42,22 +46,43 @@ def migrate(
     progress: Progress = iter,
 ) -> Outcome:
     tree = find_tree(paths)
-    for path in tracked_but_ignored(tree.root) if (tree.root / ".git").exists() else ():
+    check_one_checkout(tree)
+    for path in tracked_but_ignored(tree.root):
         tree.add(path)
     with transaction.locked(tree.root):
         history = History(tree)
         resumed = _resume(history, write)
         branch = Branch(tree.root, since) if since is not None else None
         survey = _survey(tree, plan, history, progress)
-        selection = Selector(survey, history, branch).selection
-        changes = {s: Change(s, found) for s, found in _by_source(selection.renamed).items()}
-        corpus = survey.program.corpus
-        outcome = Outcome(
-            selection, changes, corpus.errors(), list(remarks_on_plan(survey)), resumed
-        )
-        if write:
-            _write(outcome, survey, history, is_whole=branch is None)
+        corpus, record = survey.program.corpus, history.records[tree.root]
+        run_digest = partial(_run_digest, corpus, plan, since)
+        is_repeat = bool(record.last_run) and record.last_run == run_digest([])
+        selection = Selector(survey, history, branch, is_repeat).selection
+        outcome = _outcome(selection, survey, history, resumed)
+        if is_repeat:
+            return outcome
+        changes, links = _without_links(outcome.changes.values(), tree)
+        outcome.record = _new_record(outcome, survey, history, links, is_whole=branch is None)
+        if changes:
+            has_left = bool(outcome.selection.undecided)
+            outcome.record.last_run = run_digest(outcome.changes.values()) if has_left else ""
+        if write and (changes or outcome.record != record):
+            transaction.commit(changes, _running(outcome, survey), history.path)
         return outcome
+
+
+def _run_digest(corpus: Corpus, plan: Plan, since: str | None, changes: Iterable[Change]) -> str:
+    """Of what was asked for, and of the tree once it has `changes`."""
+    paths = sorted(map(corpus.tree.relative, corpus.tree.paths))
+    checksum = corpus.checksum({change.path: change.after for change in changes})
+    return digest(ascii((plan.model_dump(), paths, since, checksum)).encode())
+
+
+def _outcome(selection: Selection, survey: Survey, history: History, resumed: int) -> Outcome:
+    corpus = survey.program.corpus
+    changes = {s: Change(s, found) for s, found in _by_source(selection.renamed).items()}
+    remarks, record = list(remarks_on_plan(survey)), history.records[corpus.tree.root]
+    return Outcome(selection, changes, corpus.errors(), remarks, resumed, record, history.path)
 
 
 def _resume(history: History, write: bool) -> int:
@@ -81,17 +106,22 @@ def _survey(tree: Tree, plan: Plan, history: History, progress: Progress) -> Sur
     return Survey(Targets(Program(corpus, renames), targets), progress(sources))
 
 
-def _write(outcome: Outcome, survey: Survey, history: History, is_whole: bool) -> None:
+def _new_record(
+    outcome: Outcome, survey: Survey, history: History, links: list[Path], is_whole: bool
+) -> Record:
     tree = survey.program.corpus.tree
-    changes, links = _without_links(outcome.changes.values(), tree)
     paths = [*tree.paths, *links] if is_whole else []
     record = history.updated(survey.targets.all, paths, [error.path for error in outcome.errors])
     _mark(record, outcome, survey, is_whole)
-    if changes:
+    return record
+
+
+def _running(outcome: Outcome, survey: Survey) -> Record:
+    record = outcome.record
+    if outcome.changes:
         running = [(target.type, target.renames) for target in survey.targets.all]
         record.running = [i for i, a in enumerate(record.renames) if (a.type, a.fields) in running]
-    if changes or record != history.records[tree.root]:
-        transaction.commit(changes, record, history.path)
+    return record
 
 
 def _without_links(changes: Iterable[Change], tree: Tree) -> tuple[list[Change], list[Path]]:
@@ -113,15 +143,22 @@ def _mark(record: Record, outcome: Outcome, survey: Survey, is_whole: bool) -> N
     for name, marks in record.left.items() if is_whole else ():
         if tree.selects(tree.root / name):
             marks[:] = [mark for mark in marks if mark.partition(" ")[0] not in olds]
-    for table, references in ((record.left, selection.to_retry), (record.settled, selection.late)):
+    produced = [r for r in selection.renamed if new_name(r) in olds and r not in selection.late]
+    for table, references in (
+        (record.left, selection.to_retry),
+        (record.settled, selection.late),
+        (record.produced, produced),
+    ):
         for source, found in _by_source(references).items():
             change = outcome.changes.get(source) or Change(source, [])
-            names = ((r, new_name(r) if table is record.settled else r.name) for r in found)
+            names = ((r, r.name if table is record.left else new_name(r)) for r in found)
             fresh = (change.marks.at(change.moved(r.offset), name) for r, name in names)
             key = tree.relative(source.path)
             table[key] = sorted({*table.get(key, ()), *fresh})
     record.left = {name: marks for name, marks in sorted(record.left.items()) if marks}
     record.settled = dict(sorted(record.settled.items()))
+    is_partial = any(not applied.covers(".") for applied in record.renames)
+    record.produced = dict(sorted(record.produced.items())) if is_partial else {}
 
 
 def _by_source(references: Iterable[Reference]) -> dict[Source, list[Reference]]:

@@ -6,7 +6,7 @@ from attn_inputs.analysis import library
 from attn_inputs.analysis.reference import Form, Reference
 from attn_inputs.analysis.survey import Survey
 from attn_inputs.analysis.syntax import named_by
-from attn_inputs.analysis.targets import Standing, Target
+from attn_inputs.analysis.targets import Standing, Target, undecided
 from attn_inputs.fields import TYPE_NAME
 from attn_inputs.migrate.evidence import HalfwayError, check_definitions, done_by_hand
 from attn_inputs.migrate.git import Branch
@@ -26,7 +26,12 @@ class Selection:
 
 
 class Selector:
-    def __init__(self, survey: Survey, history: History, branch: Branch | None) -> None:
+    """A repeat of the last run renames nothing, whatever that run's renames brought to light."""
+
+    def __init__(
+        self, survey: Survey, history: History, branch: Branch | None, is_repeat: bool
+    ) -> None:
+        self._is_repeat = is_repeat
         self._survey, self._history, self._branch = survey, history, branch
         tree = survey.program.corpus.tree
         sources = {reference.source for reference in survey.references}
@@ -35,9 +40,9 @@ class Selector:
         for target in survey.targets.all:
             self._select(target)
         # Back into the order of the files.
-        renamed, undecided = set(self.selection.renamed), set(self.selection.undecided)
+        renamed, left = set(self.selection.renamed), set(self.selection.undecided)
         self.selection.renamed = [r for r in survey.references if r in renamed]
-        self.selection.undecided = [r for r in survey.references if r in undecided]
+        self.selection.undecided = [r for r in survey.references if r in left]
 
     def _select(self, target: Target) -> None:
         reused = self._history.reused_names(target)
@@ -53,7 +58,11 @@ class Selector:
         may_assume = any(r in fresh for r in chosen)
         past = []
         for reference in chosen:
-            if reference in fresh or (self._branch is None and self._history.was_left(reference)):
+            is_ambiguous = reference in fresh and reference.name in reused
+            if is_ambiguous and (reason := self._sign_of_being_new(reference, target)):
+                reference.verdict = undecided(reason)
+                self.selection.undecided.append(reference)
+            elif reference in fresh or (self._branch is None and self._history.was_left(reference)):
                 self._take(reference, may_assume, reference.name in reused)
             elif self._branch is None and reference.form is Form.CODE:
                 past.append(reference)
@@ -85,6 +94,21 @@ class Selector:
         )
         return not self._history.covers(reference.source.path, target, old)
 
+    def _sign_of_being_new(self, reference: Reference, target: Target) -> str:
+        """Why a reused name may have its new meaning, where no run is known to have been."""
+        history, branch = self._history, self._branch
+        if reference.verdict.is_cleared:
+            return ""
+        if origin := history.moved_from(reference):
+            return f"this line may have been migrated in {origin}, and moved here"
+        if (
+            branch
+            and history.covers(reference.source.path, target, reference.name)
+            and branch.carried_over(reference, target.renames.keys() | target.others)
+        ):
+            return "the line that this one replaced had it with its new meaning"
+        return ""
+
     def _done_by_hand(self, target: Target, reused: set[str], fresh: list[Reference]) -> set[str]:
         """The rest of the tree is asked only if the chosen files show neither side."""
         uses = [r for r in fresh if _is_certain(r)]
@@ -94,21 +118,20 @@ class Selector:
 
     def _take(self, reference: Reference, may_assume: bool, is_reused: bool) -> None:
         selection, standing = self.selection, reference.standing
-        if standing is Standing.FIELD or (standing is Standing.ASSUMED and may_assume):
+        is_field = standing is Standing.FIELD or (standing is Standing.ASSUMED and may_assume)
+        if is_field and not self._is_repeat:
             selection.renamed.append(reference)
             if self._branch:
                 selection.late.add(reference)
             return
-        if standing is not Standing.FOREIGN:
+        if not reference.verdict.is_cleared:
             selection.undecided.append(reference)
-        if reference.form is Form.CODE and (is_reused or standing is not Standing.FOREIGN):
+        if reference.form is Form.CODE and (is_reused or not reference.verdict.is_cleared):
             selection.to_retry.append(reference)
 
     def _take_stragglers(self, past: list[Reference], reused: set[str]) -> None:
         """Old names that came into a file after it was migrated."""
-        stragglers = [
-            r for r in past if r.name not in reused and r.standing is not Standing.FOREIGN
-        ]
+        stragglers = [r for r in past if r.name not in reused and not r.verdict.is_cleared]
         files = {r.source for r in stragglers if _is_certain(r)}
         ambiguous = [r for r in past if r.name in reused and r.source in files and r.target]
         if ambiguous:

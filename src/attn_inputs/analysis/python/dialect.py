@@ -36,7 +36,7 @@ class Python:
     def __init__(self, program: "Program") -> None:
         self._program = program
         self._expressions = Expressions(program)
-        self._imports = Imports(program)
+        self.imports = Imports(program)
         self._tables: dict[Node, Bindings] = {}
 
     def infer(self, expression: Node) -> Types:
@@ -62,7 +62,7 @@ class Python:
     def visible(self, name: str, place: Node) -> list[Binding]:
         """Every binding of the variable that `name` means at `place`."""
         scope = self.scope_binding(name, place)
-        return self.table(scope)[name] if scope else self._imports.starred(name, place.source)
+        return self.table(scope)[name] if scope else self.imports.starred(name, place.source)
 
     def lookup(self, name: Node) -> list[Binding]:
         """The bindings whose value `name` can have."""
@@ -77,7 +77,7 @@ class Python:
         program = self._program
         match binding.declares:
             case Declares.IMPORT:
-                return self._imports.imported(binding)
+                return self.imports.imported(binding)
             case Declares.FUNCTION if scopes.decorators(binding.node) & _PROPERTIES:
                 return program.result(binding.node)
             case Declares.FUNCTION:
@@ -100,7 +100,7 @@ class Python:
 
     def attribute(self, owner: Type, name: str) -> Types:
         if owner.kind in (Kind.MODULE, Kind.EXTERNAL):
-            return self._imports.attribute(owner, name)
+            return self.imports.attribute(owner, name)
         if name == "__class__":
             return as_classes((owner,))
         if owner.kind is Kind.BAG and owner.node:

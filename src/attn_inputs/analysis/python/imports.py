@@ -46,6 +46,10 @@ class Imports:
             return (inner,)
         return self._unresolved(name, module.name, place)
 
+    def defines(self, module: Type, name: str) -> bool:
+        source = self.source_of(module)
+        return bool(source and self._exported(name, source))
+
     def _unresolved(self, name: str, module: str, place: Node) -> Types:
         """A class from a compiled or re-exporting module is looked for by its name."""
         package = module.partition(".")[0]

@@ -91,7 +91,8 @@ class PythonReferences:
             return Meaning(OTHER)
         verdict = self._ownership.judge(python.class_around(function), name)
         if verdict.target is None:
-            return Meaning(verdict if verdict.standing is Standing.FOREIGN else OTHER)
+            is_inherited = verdict.standing is Standing.FOREIGN and verdict.rivals
+            return Meaning(verdict if is_inherited else OTHER)
         renames = verdict.target.renames
         new = renames.get(name, "")
         if new.startswith("_") and not name.startswith("_"):
