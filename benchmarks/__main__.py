@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import benchmarks
 from benchmarks.timing import DEVICE
 
-SHARED = ("__main__", "timing")
+SHARED = ("__main__", "attention_workload", "timing")
 
 
 def lacks(name: str) -> str | None:

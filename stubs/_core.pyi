@@ -337,6 +337,7 @@ _GATHER_BYTES: int
 _GATHER_ROW_BYTES: int
 _SLOT_ALIGNMENT: int
 _REQUEST_BYTES: int
+_MAX_GROUPS: int
 
 _Layout: TypeAlias = Sequence[tuple[int, int, torch.Tensor, torch.Tensor | None]]
 _AllocateHost: TypeAlias = Callable[[int, int], torch.Tensor]

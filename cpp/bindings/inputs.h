@@ -5,6 +5,8 @@
 
 namespace attn_inputs::bindings {
 
+inline constexpr int kMaxGroups = 256;
+
 using Fields = PyAttentionInputs<py::object, py::object>;
 
 inline py::object or_none(const py::object& object) { return object ? object : py::none(); }
@@ -288,7 +290,11 @@ struct Inputs {
   static int64_t stacked_groups(Field field, const py::object& tensor) {
     if (!tensor || tensor.is_none()) return 0;
     const dl::Tensor found = describe(tensor, info(field).name.host);
-    return found.rank == 3 ? found.shape[0] : 0;
+    const int64_t groups = found.rank == 3 ? found.shape[0] : 0;
+    if (groups > kMaxGroups) {
+      refuse(info(field).name.host, " has ", groups, " groups, above the limit of ", kMaxGroups);
+    }
+    return groups;
   }
 
   int64_t given_groups() {

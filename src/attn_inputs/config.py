@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from attn_inputs._core import _MAX_GROUPS
 from attn_inputs.container.names import default_device, parse_device
 
 _MAX_INT32 = 2**31 - 1
-MAX_GROUPS = 256
 
 
 def _not_a_flag(value: object) -> object:
@@ -83,7 +83,7 @@ class BatchConfig(_Frozen):
     max_batch_size: _Count
     max_tokens: _Count
     max_seq_len: _Count = Field(le=2**30)  # so that a sum of two lengths fits in int32
-    groups: tuple[CacheGroup, ...] = Field(default=(), max_length=MAX_GROUPS)
+    groups: tuple[CacheGroup, ...] = Field(default=(), max_length=_MAX_GROUPS)
     device: _DeviceName = Field(default_factory=default_device)
     max_requests: _Count = Field(default_factory=lambda given: given.get("max_batch_size", 1))
     layer_to_group: tuple[int, ...] | None = None

@@ -116,6 +116,12 @@ def test_for_group_never_shows_another_groups_tensor():
         inputs.for_group(2)
 
 
+def test_a_table_of_too_many_groups_is_refused_at_once():
+    inputs = PyAttentionInputs(kv_cache_block_id=torch.empty(2**40, 0, 0, dtype=torch.int32))
+    with pytest.raises(ValueError, match="groups, above the limit of 256"):
+        inputs.for_group(1)
+
+
 def test_a_hand_filled_container_plans_on_every_call():
     inputs = PyAttentionInputs(input_lengths=ints(1))
     assert inputs.planned("sum", lambda i: int(i.input_lengths.sum())) == 1
