@@ -19,6 +19,13 @@ struct Strided {
   int64_t row_stride = 0, column_stride = 1;  // in items
 };
 
+// Copies host values into rows of `width` items, with 0 after each, and returns where they lie.
+inline Strided pack(const Strided& values, int64_t item_bytes, char* out, int64_t width) {
+  run_copy({values.data, out, item_bytes, values.rows, values.columns, values.row_stride,
+            values.column_stride, width, values.rows, width, 0, false});
+  return {out, values.rows, width, width};
+}
+
 // One field of one cache group.
 struct Buffer {
   // Where this step's host side comes from, if anyone asks for it.
@@ -183,8 +190,7 @@ class Buffers {
 
   static int64_t write_host_values(const Buffer& buffer, const Strided& values, char* out) {
     const int64_t columns = buffer.field().is_table() ? buffer.width : values.columns;
-    run_copy({values.data, out, buffer.field().item_bytes, values.rows, values.columns,
-              values.row_stride, values.column_stride, columns, values.rows, columns, 0, false});
+    pack(values, buffer.field().item_bytes, out, columns);
     return values.rows * columns;
   }
 

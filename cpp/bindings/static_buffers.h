@@ -230,13 +230,6 @@ class StaticBuffers : public Buffers {
     if (!same) refuse("the source's kv_cache_layer_to_group is not the config's layer_to_group");
   }
 
-  // Packs host values into the slot, and returns where they lie there.
-  static Strided pack(const Strided& values, int64_t item_bytes, char* room) {
-    run_copy({values.data, room, item_bytes, values.rows, values.columns, values.row_stride,
-              values.column_stride, values.columns, values.rows, values.columns, 0, false});
-    return {room, values.rows, values.columns, values.columns};
-  }
-
   void add_tables(Slot& slot) {
     int64_t room = ids_per_slot_;
     for (Buffer& buffer : buffers_) {
@@ -259,7 +252,8 @@ class StaticBuffers : public Buffers {
       if (on_host && part.columns > 0) {
         part.rows = std::min(rest.rows, room / part.columns);
         room -= part.rows * part.columns;
-        part = pack(part, sizeof(int32_t), slot.take(part.rows * part.columns * sizeof(int32_t)));
+        part = pack(part, sizeof(int32_t), slot.take(part.rows * part.columns * sizeof(int32_t)),
+                    part.columns);
         part.data = slot.staged(part.data);
       }
       const bool last = part.rows == rest.rows;
@@ -282,7 +276,8 @@ class StaticBuffers : public Buffers {
       const Strided& values = load_of(buffer).host.values;
       const int64_t item_bytes = buffer.field().item_bytes, bytes = values.columns * item_bytes;
       buffer.host_values =
-          pack(values, item_bytes, staged ? slot.take(bytes) : slot.take_unstaged(bytes));
+          pack(values, item_bytes, staged ? slot.take(bytes) : slot.take_unstaged(bytes),
+               values.columns);
     };
     for (Buffer& buffer : buffers_) {
       const Load& load = load_of(buffer);

@@ -12,6 +12,7 @@ from attn_inputs._core import PyAttentionInputs
 from attn_inputs.backends.checks import check_types
 from attn_inputs.backends.hand_filled import row_lengths
 from attn_inputs.backends.mask import check_window, key_ranges
+from attn_inputs.container.describe import phase_of
 
 _MAX_ROWS = 32
 _MAX_RUNS = 12  # of block ids, in one row
@@ -33,7 +34,7 @@ def show(
     check_window(window)
     new, kv_lengths = map(torch.from_numpy, row_lengths(inputs))
     console = Console(file=file, markup=False, highlight=False)
-    phase = "verify" if inputs.is_target_verify else "prefill" if inputs.is_prefill else "decode"
+    phase = phase_of(inputs).removeprefix("target_")
     console.print(f"{phase}: {len(new)} rows, {new.sum()} new tokens, {kv_lengths.sum()} keys")
     if len(new):
         console.print(_rows(inputs, new.tolist(), kv_lengths.tolist()))

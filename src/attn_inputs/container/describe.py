@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from attn_inputs.fields import SCALARS, TENSOR_FIELDS
+from attn_inputs.fields import SCALARS, TENSOR_FIELDS, PhaseName
 
 if TYPE_CHECKING:
     from attn_inputs._core import HostDeviceTensor, PyAttentionInputs
@@ -27,7 +27,7 @@ def describe_pair(pair: "HostDeviceTensor") -> str:
         return f"HostDeviceTensor(<{error}>)"
 
 
-def _phase(inputs: "PyAttentionInputs") -> str:
+def phase_of(inputs: "PyAttentionInputs") -> PhaseName:
     if inputs.is_target_verify:
         return "target_verify"
     return "prefill" if inputs.is_prefill else "decode"
@@ -79,7 +79,7 @@ def describe_inputs(inputs: "PyAttentionInputs") -> str:
         scalars = ", ".join(f"{name}={getattr(inputs, name)}" for name in SCALARS)
     except RuntimeError:
         return "PyAttentionInputs(expired)"
-    kind = _phase(inputs) + (", padded for a graph" if inputs.is_cuda_graph else "")
+    kind = phase_of(inputs) + (", padded for a graph" if inputs.is_cuda_graph else "")
     group = f", group {inputs.group}" if inputs.group else ""
     lines = [f"PyAttentionInputs({kind}, on {inputs.device}{group}, {scalars})"]
     try:

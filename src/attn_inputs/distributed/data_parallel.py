@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from attn_inputs._core import PyAttentionInputs
+from attn_inputs.container.describe import phase_of
 from attn_inputs.distributed.channel import DEFAULT_TIMEOUT, Channel, RankError
 from attn_inputs.fields import PHASES, PhaseName
 from attn_inputs.runner import Bucket, GraphRunner
@@ -64,7 +65,7 @@ class DataParallelRunner(Generic[Output]):
             raise
 
     def _agree(self, inputs: PyAttentionInputs) -> None:
-        phase = PHASES.index(_phase_of(inputs))
+        phase = PHASES.index(phase_of(inputs))
         own = _Report(phase, inputs.batch_size, inputs.total_tokens, self._runner.stats.captures)
         reports = [_Report(*row) for row in self._channel.all_gather(own, "this step")]
         _, rows, tokens, captures = zip(*reports, strict=True)
@@ -77,12 +78,6 @@ class DataParallelRunner(Generic[Output]):
         self.bucket = shared and self._runner.bucket_for(shared, max(rows), max(tokens))
         self.token_counts = (self.bucket.total_tokens,) * len(rows) if self.bucket else tokens
         self.all_idle = not any(rows)
-
-
-def _phase_of(inputs: PyAttentionInputs) -> PhaseName:
-    if inputs.is_target_verify:
-        return "target_verify"
-    return "prefill" if inputs.is_prefill else "decode"
 
 
 def _shared_phase(phases: set[PhaseName]) -> PhaseName | None:

@@ -138,8 +138,9 @@ class GraphRunner(Generic[Output]):
         tokens: int,
         positions: torch.Tensor | None,
     ) -> Output:
+        size = rows if self._per == "rows" else tokens
         if bucket is None:
-            outputs = self._run_eagerly(inputs, tensors, rows, tokens)
+            outputs = Outputs(self._run_eagerly(inputs, tensors, tokens), self._per, size)
         else:
             graph = self._graphs.get(bucket)
             if graph is None:
@@ -154,19 +155,17 @@ class GraphRunner(Generic[Output]):
             stats.real_tokens += tokens
             stats.bucket_tokens += bucket.total_tokens
         _ = inputs.batch_size  # raises if another thread has built a step meanwhile
-        real: Output = outputs.real_part(
-            rows if self._per == "rows" else tokens, self._copy_outputs
-        )
+        real: Output = outputs.real_part(size, self._copy_outputs)
         return real
 
     def _run_eagerly(
-        self, inputs: PyAttentionInputs, tensors: Mapping[str, torch.Tensor], rows: int, tokens: int
-    ) -> Outputs:
+        self, inputs: PyAttentionInputs, tensors: Mapping[str, torch.Tensor], tokens: int
+    ) -> Output:
         check_per_token(tensors, tokens, self._buffers.device)
         with torch.no_grad():
             outputs = self._forward(inputs, **tensors)
         self.stats.eager += 1
-        return Outputs(outputs, self._per, rows if self._per == "rows" else tokens)
+        return outputs
 
     def _capture(
         self, bucket: Bucket, examples: Mapping[str, torch.Tensor], step: PyAttentionInputs | None

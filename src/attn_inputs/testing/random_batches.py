@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import TYPE_CHECKING
 
-from attn_inputs.fields import PHASES, PhaseName
+from attn_inputs.fields import PHASES, PhaseName, check_phase
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -42,8 +42,8 @@ def random_batch(
     """A step that fits `config`. It favours the hard cases: empty rows and batches, lengths at
     block edges and limits, scattered blocks, and blocks that have left a group's window.
     """
-    if phase not in (None, *PHASES):
-        raise ValueError(f"phase must be one of {', '.join(PHASES)}, not {phase!r}")
+    if phase is not None:
+        check_phase(phase)
     rng = seed if isinstance(seed, Random) else Random(seed)
     phase = phase or rng.choice(PHASES)
     free_blocks = [group.num_blocks - 1 for group in config.groups]
