@@ -20,7 +20,7 @@ from benchmarks.timing import print_table, synchronize, verdict
 
 DRAFTS, RUNS, TARGET = 3, 3, 0.03
 HEADER = ["Model", "Requests", "Drafts accepted", "Steps", "Bare replays", "Running ahead", "Idle"]
-HEADER += ["≤ 3 %", "Reading each step back", "Idle"]
+HEADER += ["≤ 3 %", "Waiting for each step", "Idle when waiting"]
 
 
 def warm_up(name: str, requests: int, drafts: int) -> Callable[[], list[object]]:

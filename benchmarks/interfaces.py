@@ -164,10 +164,13 @@ def attribute_rows() -> Iterator[list[object]]:
         *("built.pair('kv_lengths')", "copy.copy(own)"),
     ]
     slow = ["PyAttentionInputs()", "own.upload()", "built.clone()", "pickle.dumps(built)"]
+    times = []
     for statement in (*fast, *slow, "built.validate()", "repr(built)"):
         calls = 20_000 if statement in fast else 5
         best = min(timeit.repeat(statement, number=calls, repeat=7, globals=names))
-        yield [f"`{statement}`", round(best / calls * 1e9)]
+        times.append(round(best / calls * 1e9))
+        is_field_read = statement in fast[1:5]
+        yield [f"`{statement}`", times[-1], verdict(times[-1] <= times[0]) * is_field_read]
 
 
 def start_up_row(arguments: list[str]) -> list[object]:
@@ -182,13 +185,14 @@ def start_up_row(arguments: list[str]) -> list[object]:
 def main() -> None:
     header = ["rows", "context", "groups", *(f"decode, {form}" for form in FORMS), "prefill"]
     header += ["verify", "table given", "lists given", "lists ≤ 2× arrays"]
-    print_table("Host µs a step", header, step_rows())
+    print_table("Host µs a step, by form of input", header, step_rows())
     print_table("Host µs to give blocks", ["blocks", "form", "assign", "append"], block_rows())
     header = ["rows", "source", "own kernels", "`Attention`"]
     print_table("Host µs for `copy_from`", header, (r for n in (8, 256) for r in load_rows(n)))
     header = ["rows", "ours", "numpy", "ratio", "≥ 2×"]
     print_table("µs a decode step on the CPU", header, map(cpu_row, (1, 37, 410, 4096)))
-    print_table("The container, 37 rows", ["statement", "ns"], attribute_rows())
+    header = ["statement", "ns", "a read ≤ a plain property"]
+    print_table("The container, 37 rows", header, attribute_rows())
     commands = ["pass", "import attn_inputs", "import torch", "import attn_inputs.step.builder"]
     rows = map(start_up_row, [["-c", command] for command in commands])
     print_table("Start-up", ["command", "ms"], rows)

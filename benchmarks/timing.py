@@ -2,6 +2,7 @@
 
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -59,17 +60,28 @@ def memory_bandwidth() -> float:
 
 def hardware() -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
-    return f"{device}, torch {torch.__version__}, Python {platform.python_version()}"
+    peer = sys.modules.get("flashinfer")
+    return f"{device}, torch {torch.__version__}" + (
+        f", FlashInfer {peer.__version__}" if peer else ""
+    )
 
 
 def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
+def _cell(value: object) -> str:
+    """Floats get three digits, or all those before the point."""
+    if isinstance(value, float):
+        return f"{value:,.{(abs(value) < 99.95) + (abs(value) < 9.995)}f}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print Markdown, a row as soon as it is measured."""
+    """Print Markdown, a row as soon as it is measured. `tools.figures` reads it."""
+    start = time.perf_counter()
     print(f"\n### {title} ({hardware()})\n")
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for row in rows:
-        cells = (f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in row)
-        print("| " + " | ".join(cells) + " |", flush=True)
+        print("| " + " | ".join(map(_cell, row)) + " |", flush=True)
+    print(f"\nMeasured in {time.perf_counter() - start:.0f} s.", flush=True)

@@ -2,17 +2,17 @@
 
 import matplotlib.pyplot as plt
 
+from tools.figures import SHOWN, cells
 from tools.generate import ROOT
 
-CONTEXT = "4k"
+CONTEXT = "4,096"
 LINES = {"vLLM V2": "#9a9a9a", "Pinned per field": "#d9922e", "Ours": "#1f6fc5"}
 
 
 def first_table() -> list[dict[str, str]]:
-    text = (ROOT / "docs/performance.md").read_text("utf-8")
-    lines = text[text.index("\n|") :].strip().split("\n\n")[0].splitlines()
-    header, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines)
-    return [dict(zip(header, row, strict=True)) for row in rows]
+    shown = SHOWN.search((ROOT / "docs/performance.md").read_text("utf-8"))
+    header = cells(shown["header"])
+    return [dict(zip(header, cells(row), strict=True)) for row in shown["rows"].splitlines()]
 
 
 def main() -> None:
