@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from attn_inputs._sides import DeviceTensor as DeviceTensor
     from attn_inputs._sides import HostTensor as HostTensor
     from attn_inputs.attention import Attention as Attention
+    from attn_inputs.attention import MLAAttention as MLAAttention
     from attn_inputs.backends.mask import attention_mask as attention_mask
     from attn_inputs.container.inputs import PyAttentionInputs as PyAttentionInputs
     from attn_inputs.container.legacy import legacy_view as legacy_view
@@ -44,6 +45,7 @@ else:
         "HostDeviceTensor": "_core",
         "HostTensor": "_sides",
         "InputsBuilder": "step.builder",
+        "MLAAttention": "attention",
         "PlacementError": "_native",
         "PyAttentionInputs": "_core",
         "RefusedRowsError": "_native",

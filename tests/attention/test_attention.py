@@ -264,6 +264,6 @@ def test_a_missing_library_is_named(monkeypatch):
     def import_module(name):
         raise ModuleNotFoundError(name="flashinfer")
 
-    monkeypatch.setattr("attn_inputs.backends.import_module", import_module)
+    monkeypatch.setattr("attn_inputs.backends.choice.import_module", import_module)
     with pytest.raises(UnsupportedError, match="needs flashinfer, which is not installed"):
         load_backend("flashinfer")

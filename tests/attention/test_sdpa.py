@@ -10,8 +10,8 @@ from attn_inputs import Attention, BatchConfig, CacheGroup, InputsBuilder, atten
 from attn_inputs.backends.sdpa import plan, runs, split
 from attn_inputs.kernels.graphs import tensors_in
 from attn_inputs.testing import CASES, Case, batches, check_case, dense_attention
+from tests.support.specs import spec_of
 
-CPU = torch.device("cpu")
 REPLAYED = [name for name, case in CASES.items() if case.replayed]
 
 
@@ -110,7 +110,7 @@ def test_random_steps_match_the_reference_when_cut_small(monkeypatch, head_dim):
 
 def test_a_plans_memory_grows_with_the_tokens_not_their_square():
     def plan_bytes(tokens):
-        spec = Attention(2, 1, 8, backend="sdpa").layer.make_backend(torch.float32, CPU, None)._spec
+        spec = spec_of(2, 1, 8, torch.float32, page_size=None)
         tiles = plan.make_plan(cacheless_step([tokens])[-1], spec, tokens)
         tensors = tensors_in([list(vars(tile).values()) for tile in tiles])
         return sum(tensor.nbytes for tensor in tensors)

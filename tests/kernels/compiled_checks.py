@@ -19,6 +19,7 @@ from attn_inputs.backends.packing import Packer
 from attn_inputs.kernels.launch import Kernel, await_previous_kernel, jit
 from attn_inputs.schema.fields import TENSOR_FIELDS
 from tests.kernels.fake_gpu import SHARED_BYTES, STREAM, Launcher, fake_gpu, without_machine_code
+from tests.support.specs import spec_of
 
 CPU = torch.device("cpu")
 capabilities = pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
@@ -55,8 +56,7 @@ def attention():
 
 def packing():
     layer = Layer()
-    spec = Attention(2, 1, 64, backend="sdpa").layer.make_backend(torch.float16, CPU, 16)._spec
-    Packer(spec, 64, 64)(*layer.cache, layer.prefill(3))
+    Packer(spec_of(2, 1, 64), 64, 64)(*layer.cache, layer.prefill(3))
 
 
 def mla_cache():
@@ -72,6 +72,11 @@ def moe(tokens=300):
     for _ in range(2):
         ops.topk_softmax(torch.zeros(tokens, 2), ids, ids.clone(), torch.zeros(tokens, 8))
         ops.moe_align_block_size(ids, 300, 4, *outputs)
+
+
+def merge():
+    for _ in range(2):
+        ops.merge_attention(torch.zeros(2, 3, 2, 8).half(), torch.zeros(2, 3, 2))
 
 
 def upload():
@@ -98,7 +103,7 @@ def speculation():
 
 
 # Between them, these launch every kernel of the library.
-CASES = (attention, packing, mla_cache, moe, upload, speculation)
+CASES = (attention, packing, mla_cache, moe, merge, upload, speculation)
 
 
 def kernels_of_the_library():

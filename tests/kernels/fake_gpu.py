@@ -17,12 +17,12 @@ from attn_inputs.backends import packing
 from attn_inputs.backends.triton.backend import _shared_variant
 from attn_inputs.container import device_formulas
 from attn_inputs.kernels import compat, hardware
-from attn_inputs.ops import dispatch, kv_cache, mla_cache, moe_align, moe_align_triton, moe_topk
+from attn_inputs.ops import dispatch, moe_align_triton
+from tests.support.plans import PLANS
 
 # The most shared memory that a block may have, from the CUDA programming guide.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 STREAM = 77
-_PLANS = (kv_cache.WRITES, mla_cache._WRITES, mla_cache._READS, moe_align._PLANS, moe_topk._PLANS)
 
 
 class Launched(NamedTuple):
@@ -108,7 +108,7 @@ def fake_gpu(capability):
     caches = _shared_variant, packing.shared_packer, moe_align_triton._compile_every_tiling
     for cached in (*caches, device_formulas._kernel):
         cached.cache_clear()
-    for plans in _PLANS:
+    for plans in PLANS:
         plans._plans, plans._latest = {}, None
     triton.runtime.driver.set_active(gpu)
     with (

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from attn_inputs.ops import dispatch, mla_cache, moe_align, moe_topk
-
-PLANS = (mla_cache._WRITES, mla_cache._READS, moe_align._PLANS, moe_topk._PLANS)
+from attn_inputs.ops import dispatch
+from tests.support.plans import PLANS
 
 
 @pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

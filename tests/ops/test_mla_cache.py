@@ -82,7 +82,7 @@ def _float8_as_integers(request, any_form, monkeypatch):
         if any_form != "cuda":
             pytest.skip("there is one way here")
         monkeypatch.setattr("attn_inputs.kernels.hardware.Hardware.has_float8", False)
-        for plans in mla_cache._WRITES, mla_cache._READS:
+        for plans in mla_cache.WRITES, mla_cache._READS:
             monkeypatch.setattr(plans, "_plans", {})
             monkeypatch.setattr(plans, "_latest", None)
 

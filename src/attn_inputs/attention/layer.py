@@ -1,13 +1,16 @@
 """The layer that a model holds and calls."""
 
+from typing import Literal, overload
+
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from attn_inputs.attention.dispatcher import Dispatcher
+from attn_inputs.attention.dispatcher import Dispatcher, Result
 from attn_inputs.attention.operator import call_operator
-from attn_inputs.attention.settings import Settings
+from attn_inputs.attention.settings import Arguments, Settings
 from attn_inputs.backends import Backend, KVCache
-from attn_inputs.backends.checks import check_types
+from attn_inputs.backends.checks import check_types, given
 from attn_inputs.container.inputs import PyAttentionInputs
 
 
@@ -54,30 +57,76 @@ class Attention:
         )
         self._dispatcher = Dispatcher.shared(self.layer)
 
+    @overload
     def __call__(
         self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         inputs: PyAttentionInputs,
         cache: KVCache | None = None,
-    ) -> torch.Tensor:
+        *,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+        return_lse: Literal[False] = False,
+    ) -> Tensor: ...
+
+    @overload
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        inputs: PyAttentionInputs,
+        cache: KVCache | None = None,
+        *,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+        return_lse: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        inputs: PyAttentionInputs,
+        cache: KVCache | None = None,
+        *,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Result:
         """Write `k` and `v` to the cache, attend, and return T × num_heads × v_head_dim.
 
         Args:
             q: T × num_heads × head_dim.
             k, v: The new tokens, T × num_kv_heads × dim. With no cache they are all the keys there
-                are, so rows with a prefix bring it along, packed as `cu_kv_seqlens` says.
+                are, so rows with a prefix bring it along, packed as `cu_kv_seqlens` says. If both
+                are None, the call attends to what the cache holds and writes nothing.
             cache: `(k_cache, v_cache)`, each kernel blocks × kernel_block_size × num_kv_heads ×
                 dim, at any strides.
+            sinks: A float32 logit for each head, which joins the softmax's denominator.
+            kv_scales: A float32 tensor of K's and V's positive scales, on the device, for a
+                float8_e4m3fn cache. That stores x / scale, clamped to ±448.
+            return_lse: Also return the natural log of each softmax's denominator, T × num_heads
+                float32, which is −inf with no keys. `ops.merge_attention` takes it.
         """
         try:
-            if is_dynamo_compiling() or q.requires_grad or k.requires_grad or v.requires_grad:
-                return call_operator(self._dispatcher.name, q, k, v, inputs, cache)
-            return self._dispatcher.run(q, k, v, inputs, cache)
+            if (
+                is_dynamo_compiling()
+                or q.requires_grad
+                or (k is not None and k.requires_grad)
+                or (v is not None and v.requires_grad)
+                or (sinks is not None and sinks.requires_grad and torch.is_grad_enabled())
+            ):
+                call = Arguments(q, k, v, cache, sinks, kv_scales, return_lse)
+                return call_operator(self._dispatcher.name, inputs, call)
+            return self._dispatcher.run(q, k, v, inputs, cache, sinks, kv_scales, return_lse)
         except AttributeError:
             caches = zip(("k_cache", "v_cache"), () if cache is None else cache, strict=False)
-            check_types(inputs, q=q, k=k, v=v, **dict(caches))
+            optional = given(k=k, v=v, sinks=sinks, kv_scales=kv_scales)
+            check_types(inputs, q=q, **dict(caches), **optional)
             raise
 
     def __repr__(self) -> str:

@@ -1,17 +1,27 @@
-"""A layer's settings: what they demand of tensors and configs, and which backend serves them."""
+"""A layer's settings, and what they demand of a call's tensors and of its step's config."""
 
-from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
 
-from attn_inputs.backends import BACKENDS, load_backend
-from attn_inputs.backends.protocol import AttentionSpec, Backend, KVCache, UnsupportedError
+from attn_inputs.backends import BACKENDS
+from attn_inputs.backends.protocol import AttentionSpec, CacheFormat, KVCache
 from attn_inputs.container.inputs import PyAttentionInputs
-from attn_inputs.ops.checks import check_same_device, check_shape
+from attn_inputs.ops.checks import check_kv_scales, check_output, check_same_device, check_shape
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Arguments(NamedTuple):
+    q: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    cache: KVCache | None
+    sinks: Tensor | None
+    kv_scales: Tensor | None
+    return_lse: bool
 
 
 class Settings(BaseModel):
@@ -44,44 +54,51 @@ class Settings(BaseModel):
             )
         return self
 
-    def make_backend(
-        self, dtype: torch.dtype, device: torch.device, page_size: int | None
-    ) -> Backend:
-        spec = AttentionSpec(
+    def spec_for(self, call: Arguments) -> AttentionSpec:
+        """Raises if the tensors don't fit the layer or each other."""
+        cache_format = self._check_tensors(call)
+        return AttentionSpec(
             **self.model_dump(exclude={"scale", "group", "backend"}),
             scale=self.scale or self.head_dim**-0.5,
-            dtype=dtype,
-            device=device,
-            page_size=page_size,
+            dtype=call.q.dtype,
+            device=call.q.device,
+            page_size=None if call.cache is None else call.cache[0].shape[1],
+            sinks=call.sinks is not None,
+            lse=bool(call.return_lse),
+            cache_format=cache_format,
         )
-        if self.backend == "auto":
-            if device.type == "cuda":
-                with suppress(UnsupportedError):
-                    return load_backend("triton")(spec)
-            return load_backend("sdpa")(spec)
-        return (load_backend(self.backend) if isinstance(self.backend, str) else self.backend)(spec)
 
-    def check_tensors(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: KVCache | None
-    ) -> None:
-        tensors = {"q": q, "k": k, "v": v}
-        if cache is not None:
-            if len(cache) != 2:
-                raise ValueError(f"cache must be (k_cache, v_cache), but it has {len(cache)} items")
-            tensors |= {"k_cache": cache[0], "v_cache": cache[1]}
-        check_same_device(**tensors)
-        if not q.is_floating_point():
-            raise ValueError(f"q must hold floating-point numbers, not {q.dtype}")
-        for name, tensor in tensors.items():
+    def _check_tensors(self, call: Arguments) -> CacheFormat:
+        q, k, v, cache, sinks, kv_scales, _ = call
+        key, value = (self.num_kv_heads, self.head_dim), (self.num_kv_heads, self.v_head_dim)
+        new = {} if k is None or v is None else {"k": k, "v": v}
+        stored = {} if cache is None else {"k_cache": cache[0], "v_cache": cache[1]}
+        check_same_device(q=q, **new, **stored)
+        if not q.is_floating_point() or q.dtype.itemsize == 1:
+            raise ValueError(
+                f"q must hold floating-point numbers of 16 bits or more, not {q.dtype}"
+            )
+        if kv_scales is not None:
+            if cache is None:
+                raise ValueError("kv_scales are for a float8_e4m3fn cache, but there is no cache")
+            check_kv_scales(kv_scales, *cache)
+        elif cache is not None and cache[0].dtype == torch.float8_e4m3fn:
+            raise ValueError(
+                "a float8_e4m3fn cache needs kv_scales, such as torch.ones(2, device=q.device)"
+            )
+        for name, tensor in (new | stored if kv_scales is None else new).items():
             if tensor.dtype != q.dtype:
                 raise ValueError(f"{name} is {tensor.dtype}, but q is {q.dtype}")
-        key, value = (self.num_kv_heads, self.head_dim), (self.num_kv_heads, self.v_head_dim)
         check_shape("q", q, ("tokens", self.num_heads, self.head_dim))
-        check_shape("k", k, ("tokens", *key))
-        check_shape("v", v, ("tokens", *value))
+        for (name, tensor), heads in zip(new.items(), (key, value), strict=False):
+            check_shape(name, tensor, ("tokens", *heads))
         if cache is not None:
             check_shape("k_cache", cache[0], ("kernel blocks", "kernel_block_size", *key))
             check_shape("v_cache", cache[1], (*cache[0].shape[:2], *value))
+        if sinks is not None:
+            check_same_device(q=q, sinks=sinks)
+            check_output("sinks", sinks, (self.num_heads,), torch.float32)
+        return "plain" if kv_scales is None else "fp8_cache"
 
     def check_config(
         self, inputs: PyAttentionInputs, number: int, device: torch.device, cache: KVCache | None

@@ -1,6 +1,7 @@
 """What a device and a step must provide before a backend may use them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,6 +15,10 @@ def check_types(inputs: object, **tensors: object) -> None:
     if not isinstance(inputs, PyAttentionInputs):
         raise TypeError(f"inputs must be a PyAttentionInputs, not {type(inputs).__name__}")
     check_tensors(**tensors)
+
+
+def given(**optional: Any) -> dict[str, Any]:
+    return {name: value for name, value in optional.items() if value is not None}
 
 
 def check_gpu(backend: str, device: torch.device) -> None:

@@ -27,6 +27,8 @@ _PARAMETERS = inspect.signature(varlen_attn).parameters
 class VarlenBackend:
     """Reads the caller's keys where the kernel can, and a packed copy of them otherwise."""
 
+    features = frozenset({"window", "non_causal"})
+
     def __init__(self, spec: AttentionSpec) -> None:
         _check(spec)
         self._spec, self._reach = spec, spec.reach
@@ -100,8 +102,6 @@ class VarlenBackend:
 
 
 def _check(spec: AttentionSpec) -> None:
-    if spec.softcap is not None:
-        raise UnsupportedError("the varlen backend has no soft cap")
     if (size := max(spec.head_dim, spec.v_head_dim)) > _MAX_HEAD_DIM:
         raise UnsupportedError(
             f"the varlen backend takes head sizes up to {_MAX_HEAD_DIM}, not {size}"

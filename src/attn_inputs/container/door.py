@@ -36,6 +36,7 @@ class Pages(NamedTuple):
 
     pages: int
     page_size: int
+    is_written: bool = True  # if not, the step needs no slots
 
 
 def for_attention(inputs: "PyAttentionInputs", cache: Pages | None) -> "PyAttentionInputs":
@@ -51,7 +52,8 @@ def for_attention(inputs: "PyAttentionInputs", cache: Pages | None) -> "PyAttent
     whole = completion.inputs
     if cache is not None:
         completion.add_slots(whole, cache)
-    for name in (*completion.names, *(() if cache is None else ("slot_mapping", _TABLE))):
+    paged = () if cache is None else (_TABLE, *["slot_mapping"] * cache.is_written)
+    for name in (*completion.names, *paged):
         if getattr(whole, f"{name}_device") is None:
             if is_capturing(whole.device):  # a graph would freeze the host's values
                 raise ValueError(f"the inputs lack {name}_device; capture a StaticInputs view")
@@ -172,6 +174,8 @@ class Completion:
         inputs.max_kv_seqlen = inputs.max_kv_seqlen or room
         _cut(inputs, _TABLE, rows)
         check_below(inputs, _TABLE, cache.pages, "kernel blocks")
+        if not cache.is_written:
+            return False
 
         if either_side(inputs, "slot_mapping") is None:
             self._derive_slots(inputs, cache.page_size)

@@ -20,6 +20,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attn_inputs.kernels import compat, hardware
+from attn_inputs.kernels.dtypes import float8_as_bytes
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -47,8 +48,9 @@ def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
 class Kernel:
     """A `jit` function with its device, its last parameters and Triton's options.
 
-    Its parameters are tensors, then scalars, then those named in `keywords`. One called `OVERLAP`
-    is filled in. A tensor's dtype must be the same in every launch.
+    Its parameters are tensors, then scalars, then those named in `keywords`. `OVERLAP` and
+    `HAS_FLOAT8` are filled in. A tensor's dtype must be the same in every launch, and float8
+    arrives as uint8.
     """
 
     def __init__(self, function: Any, device: torch.device, **keywords: object) -> None:
@@ -57,6 +59,8 @@ class Kernel:
             keywords["OVERLAP"] = hardware.describe(device).overlaps_launches
             if keywords["OVERLAP"]:
                 keywords["launch_pdl"] = True
+        if "HAS_FLOAT8" in names:
+            keywords["HAS_FLOAT8"] = hardware.describe(device).has_float8
         given = [name for name in names if name not in keywords]
         if given != names[: len(given)]:
             raise TypeError(f"{function.__name__}'s constants must be its last parameters")
@@ -120,7 +124,7 @@ class Launch:
 
     def _through_triton(self, tensors: tuple[Tensor, ...], warmup: bool) -> None:
         kernel, grid = self._kernel, (self._programs,)
-        arguments = (*tensors, *self._scalars)
+        arguments = (*map(float8_as_bytes, tensors), *self._scalars)
         with torch.cuda.device(self._index):
             compiled = kernel.function.run(*arguments, grid=grid, warmup=warmup, **kernel.keywords)
             if compiled is not None:  # the interpreter has no binary

@@ -15,6 +15,7 @@ def register(
     fake: Callable[..., object],
     mutates: Sequence[str] = (),
     tags: Sequence[torch.Tag] = (),
+    name: str | None = None,
 ) -> Callable[..., Any]:
     """Make a function `torch.ops.attn_inputs.NAME`, without gradients, and return that."""
 
@@ -23,10 +24,11 @@ def register(
             compat.mend_inductor_views()
         return fake(*args, **kwargs)
 
-    name = f"attn_inputs::{function.__name__}"
+    short_name = name or function.__name__
+    name = f"attn_inputs::{short_name}"
     schema = torch.library.infer_schema(function, mutates_args=mutates)
     torch.library.define(name, schema, lib=_LIBRARY, tags=(torch.Tag.pt2_compliant_tag, *tags))
     torch.library.impl(name, "default", function, lib=_LIBRARY)
     torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel, lib=_LIBRARY)
     torch.library.register_fake(name, traced, lib=_LIBRARY)
-    return cast(Callable[..., Any], getattr(torch.ops.attn_inputs, function.__name__).default)
+    return cast(Callable[..., Any], getattr(torch.ops.attn_inputs, short_name).default)

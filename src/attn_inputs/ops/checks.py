@@ -42,6 +42,13 @@ def check_output(
         raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
 
 
+def check_kv_scales(kv_scales: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    check_same_device(k_cache=k_cache, kv_scales=kv_scales)
+    check_output("kv_scales", kv_scales, (2,), torch.float32)
+    for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
+        check_dtype(f"with kv_scales, {name}", cache, torch.float8_e4m3fn)
+
+
 def _has_shape(tensor: Tensor, shape: tuple[int | str, ...]) -> bool:
     return tensor.ndim == len(shape) and all(
         isinstance(wanted, str) or wanted == size

@@ -13,10 +13,13 @@ from attn_inputs.ops.mla_layout import ENTRY_SIZES, LATENT, ROPE
 _VALUE_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def _check_cache(kv_cache: Tensor, slot_mapping: Tensor, quant: str) -> None:
+def quant_of(kv_cache: Tensor) -> str:
+    return "fp8_ds_mla" if kv_cache.dtype.itemsize == 1 else "none"
+
+
+def check_cache(kv_cache: Tensor, quant: str) -> None:
     if quant not in ENTRY_SIZES:
         raise ValueError(f"quant must be {' or '.join(map(repr, ENTRY_SIZES))}, not {quant!r}")
-    check_same_device(kv_cache=kv_cache, slot_mapping=slot_mapping)
     name, entry = f"kv_cache with quant={quant!r}", ENTRY_SIZES[quant]
     dtypes = _VALUE_DTYPES if quant == "none" else (torch.uint8, torch.float8_e4m3fn)
     check_dtype(name, kv_cache, *dtypes)
@@ -31,6 +34,11 @@ def _check_cache(kv_cache: Tensor, slot_mapping: Tensor, quant: str) -> None:
         raise ValueError(f"kv_cache has no slots: its shape is {list(kv_cache.shape)}")
     if kv_cache.stride(-1) != 1:
         raise ValueError(f"kv_cache's last stride must be 1, not {kv_cache.stride(-1)}")
+
+
+def _check_cache(kv_cache: Tensor, slot_mapping: Tensor, quant: str) -> None:
+    check_same_device(kv_cache=kv_cache, slot_mapping=slot_mapping)
+    check_cache(kv_cache, quant)
     check_dtype("slot_mapping", slot_mapping, torch.int64, torch.int32)
     check_shape("slot_mapping", slot_mapping, ("tokens",))
 
@@ -68,7 +76,7 @@ def _plan_write(
     return mla_triton.plan_write(kv_nope, kv_pe, kv_cache, slot_mapping, quant != "none")
 
 
-_WRITES = dispatch.Plans(_check_write, _plan_write)
+WRITES = dispatch.Plans(_check_write, _plan_write)
 
 
 @dispatch.operation(_fake_write, mutates=["kv_cache"])
@@ -94,7 +102,7 @@ def write_mla_cache(
         quant: "fp8_ds_mla" for FlashMLA's 656-byte entry in a uint8 or float8 cache, or "none"
             for the 576 values as they are.
     """
-    _WRITES.run((kv_nope, kv_pe, kv_cache, slot_mapping), quant)
+    WRITES.run((kv_nope, kv_pe, kv_cache, slot_mapping), quant)
 
 
 def _empty_values(kv_cache: Tensor, slot_mapping: Tensor, quant: str) -> tuple[Tensor, Tensor]:

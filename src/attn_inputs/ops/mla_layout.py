@@ -10,7 +10,6 @@ TILE = 128
 TILES = LATENT // TILE
 SCALES_START = LATENT
 ROPE_START = SCALES_START + 4 * TILES
-FP8_MAX = 448.0
 MIN_SCALE = 2.0**-13  # FlashMLA's floor of 1e-4, rounded up to a power of two
 
 ENTRY_SIZES = {"fp8_ds_mla": ROPE_START + 2 * ROPE, "none": LATENT + ROPE}
@@ -21,3 +20,10 @@ def without_head(kv_cache: Tensor) -> Tensor:
     if kv_cache.ndim == 3:
         return kv_cache
     return kv_cache.squeeze(1 if kv_cache.shape[1] == 1 else 2)
+
+
+def with_head(kv_cache: Tensor) -> Tensor:
+    """As blocks × block_size × 1 × entry. Any other shape is left for the checks to refuse."""
+    if kv_cache.ndim == 3:
+        return kv_cache.unsqueeze(2)
+    return kv_cache.transpose(1, 2) if kv_cache.ndim == 4 and kv_cache.shape[1] == 1 else kv_cache

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from attn_inputs.kernels.dtypes import FP8_MAX, float8_as_bytes
 from attn_inputs.ops.dispatch import torch_form
 from attn_inputs.ops.mla_layout import (
-    FP8_MAX,
     MIN_SCALE,
     ROPE_START,
     SCALES_START,
@@ -13,26 +13,27 @@ from attn_inputs.ops.mla_layout import (
     TILES,
     without_head,
 )
+from attn_inputs.ops.slots import write_slots
 
 
 @torch_form
 def write(
     kv_nope: Tensor, kv_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, quantized: bool
 ) -> None:
-    cache = without_head(kv_cache.view(torch.uint8) if quantized else kv_cache)
-    tokens, places = _locate(cache, slot_mapping)
-    kv_nope, kv_pe = kv_nope.flatten(1)[tokens], kv_pe.flatten(1)[tokens]
-    cache[places] = torch.cat(_quantize(kv_nope, kv_pe) if quantized else [kv_nope, kv_pe], dim=1)
+    if len(slot_mapping):
+        parts = [kv_nope.flatten(1), kv_pe.flatten(1)]
+        entries = torch.cat(_quantize(*parts) if quantized else parts, dim=1)
+        write_slots(slot_mapping, (entries, without_head(float8_as_bytes(kv_cache))))
 
 
 @torch_form
 def read(
     kv_nope: Tensor, kv_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, quantized: bool
 ) -> None:
-    cache = without_head(kv_cache.view(torch.uint8) if quantized else kv_cache)
+    cache = without_head(float8_as_bytes(kv_cache))
     tokens, places = _locate(cache, slot_mapping)
     entries = cache[places].contiguous()
-    parts = _dequantize(entries) if quantized else entries.tensor_split([kv_nope.shape[1]], dim=1)
+    parts = dequantize(entries) if quantized else entries.tensor_split([kv_nope.shape[1]], dim=1)
     for output, values in zip((kv_nope, kv_pe), parts, strict=True):
         output.zero_()[tokens] = values
 
@@ -58,7 +59,8 @@ def _quantize(kv_nope: Tensor, kv_pe: Tensor) -> list[Tensor]:
     return [part.flatten(1).contiguous().view(torch.uint8) for part in parts]
 
 
-def _dequantize(entries: Tensor) -> tuple[Tensor, Tensor]:
+def dequantize(entries: Tensor) -> tuple[Tensor, Tensor]:
+    """The latent and RoPE values, in bfloat16, of tokens × 656 bytes."""
     values, scales, kv_pe = entries.tensor_split([SCALES_START, ROPE_START], dim=1)
     tiles = values.view(torch.float8_e4m3fn).float().reshape(-1, TILES, TILE)
     tiles *= scales.view(torch.float32)[:, :, None]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn_inputs.kernels import hardware
+from attn_inputs.kernels.dtypes import FP8_MAX
+from attn_inputs.kernels.float8 import from_float8, to_float8
 from attn_inputs.kernels.launch import Kernel, await_previous_kernel, jit
 from attn_inputs.ops import mla_layout
 
@@ -17,7 +17,7 @@ TILE = tl.constexpr(mla_layout.TILE)
 TILES = tl.constexpr(mla_layout.TILES)
 SCALES_START = tl.constexpr(mla_layout.SCALES_START)
 ROPE_START = tl.constexpr(mla_layout.ROPE_START)
-MIN_LARGEST = tl.constexpr(mla_layout.FP8_MAX * mla_layout.MIN_SCALE)
+MIN_LARGEST = tl.constexpr(FP8_MAX * mla_layout.MIN_SCALE)
 TOKENS_PER_PROGRAM = 4
 
 
@@ -39,8 +39,7 @@ def _plan(
     blocks, block_size, _ = cache.shape
     block_stride, entry_stride, _ = cache.stride()
     tokens = len(slot_mapping)
-    has_float8 = hardware.describe(kv_cache.device).has_float8
-    launch = Kernel(kernel, kv_cache.device, HAS_FLOAT8=has_float8).bind(
+    launch = Kernel(kernel, kv_cache.device).bind(
         triton.cdiv(tokens, TOKENS_PER_PROGRAM),
         *strides,
         *(tokens, slot_mapping.stride(0), blocks * block_size, block_stride, entry_stride),
@@ -49,7 +48,6 @@ def _plan(
     if not quantized:
         return launch
     odd_strides = (block_stride | entry_stride) % 4
-    as_bytes = kv_cache.dtype != torch.uint8 and not has_float8
 
     def launch_aligned(kv_nope: Tensor, kv_pe: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if odd_strides or kv_cache.data_ptr() % 4:
@@ -58,7 +56,7 @@ def _plan(
                 f"its storage offset is {kv_cache.storage_offset()} and its strides "
                 f"{kv_cache.stride()}"
             )
-        launch(kv_nope, kv_pe, kv_cache.view(torch.uint8) if as_bytes else kv_cache, slots)
+        launch(kv_nope, kv_pe, kv_cache, slots)
 
     return launch_aligned
 
@@ -95,7 +93,7 @@ def _write_kernel(
     if QUANTIZED:
         values, scales, ropes = _parts(entry)
         nope, scale = _quantize(nope.to(tl.float32))
-        tl.store(values + latent, _to_float8(nope, HAS_FLOAT8), cached)
+        tl.store(values + latent, to_float8(nope, HAS_FLOAT8), cached)
         tl.store(scales, scale, cached)
         tl.store(ropes + rope, pe.to(tl.bfloat16), cached)
     else:
@@ -127,7 +125,7 @@ def _read_kernel(
     entry, cached = _entries(kv_cache, slot, capacity, block_stride, entry_stride, BLOCK_SIZE)
     if QUANTIZED:
         values, scales, ropes = _parts(entry)
-        nope = _from_float8(tl.load(values + latent, cached, 0), HAS_FLOAT8)
+        nope = from_float8(tl.load(values + latent, cached, 0), HAS_FLOAT8)
         nope *= tl.load(scales, cached, 0.0)
         pe = tl.load(ropes + rope, cached, 0.0)
     else:
@@ -193,32 +191,3 @@ def _quantize(tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scale = (exponent << 23).to(tl.float32, bitcast=True)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     return tiles * inverse, scale
-
-
-@jit()
-def _to_float8(values: tl.tensor, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
-    """The e4m3fn bytes of float32 values that are within ±448 or NaN, rounded to nearest even."""
-    if HAS_FLOAT8:
-        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:
-        bits, sizes = values.to(tl.int32, bitcast=True), tl.abs(values)
-        # Round away 20 of the 23 mantissa bits, and move the exponent's bias from 127 to 7.
-        normal = (((bits & 0x7FFFFFFF) + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-        # Next to 2¹⁴, float32 steps by 2⁻⁹, as float8 does below 2⁻⁶.
-        subnormal = (sizes + 16384.0).to(tl.int32, bitcast=True) & 0xF
-        codes = tl.where(sizes < 0.015625, subnormal, normal) | ((bits >> 24) & 0x80)
-        codes = tl.where(values == values, codes, 0x7F).to(tl.uint8)
-    return codes
-
-
-@jit()
-def _from_float8(codes: tl.tensor, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
-    if HAS_FLOAT8:
-        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    else:
-        # In a float16's places, the same bits are worth 2⁸ times less.
-        wide = codes.to(tl.uint16)
-        halves = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
-        values = halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-        values = tl.where((wide & 0x7F) == 0x7F, float("nan"), values)
-    return values

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from attn_inputs.backends.protocol import CacheFormat
 from attn_inputs.testing.random_batches import Batch
 
 
@@ -18,7 +19,13 @@ class Case:
     causal: bool = True
     window: int | None = None
     softcap: float | None = None
+    sinks: bool = False
+    lse: bool = False
     cached: bool = True
+    # Either of MLA's formats makes the layer an `MLAAttention`, whose sizes are fixed.
+    cache_format: CacheFormat = "plain"
+    # The cache holds the new tokens already, and k and v are None.
+    read_only: bool = False
     pages_per_block: int = 1
     # Heads come before tokens in the cache, and q, k and v are slices of wider projections.
     strided: bool = False
@@ -26,6 +33,10 @@ class Case:
     replayed: bool = False
     # On a GPU the steps are run again while it is held back, and the first may not sync.
     queued: bool = False
+
+    @property
+    def is_mla(self) -> bool:
+        return self.cache_format in ("mla", "mla_fp8")
 
 
 def _decode(*prefixes: int) -> Batch:
@@ -41,6 +52,9 @@ _VERIFY = Batch("target_verify", [4, 4, 2], [14, 31, 70])
 _DECODE = _decode(0, 15, 16, 17, 47, 100)
 _EMPTY = _decode()
 _PHASES = (_DECODE, _MIXED)
+# The long row is one whose keys a kernel may split.
+_ALL_PHASES = (_DECODE, _MIXED, _VERIFY, _decode(700, 2), _EMPTY_ROWS)
+_ABSORBED = Case(steps=_ALL_PHASES, num_heads=16, scale=192**-0.5, cache_format="mla", queued=True)
 
 _EAGER = {
     "prefill": Case(steps=(_PROMPTS, _ONE_TOKEN_PROMPTS)),
@@ -56,6 +70,12 @@ _EAGER = {
     "window 17": Case(steps=(_DECODE, _CHUNKS, _VERIFY), window=17),
     "cacheless": Case(steps=(_PROMPTS, _ONE_TOKEN_PROMPTS), cached=False, queued=True),
     "encoder": Case(steps=(_PROMPTS, _ONE_TOKEN_PROMPTS), cached=False, causal=False),
+    "sinks": Case(steps=_ALL_PHASES, sinks=True, queued=True),
+    "LSE": Case(steps=(*_ALL_PHASES, _EMPTY), lse=True),
+    "read-only": Case(steps=_ALL_PHASES, read_only=True),
+    "fp8 cache": Case(steps=_ALL_PHASES, cache_format="fp8_cache", queued=True),
+    "absorbed MLA": _ABSORBED,
+    "absorbed MLA, 656 bytes": replace(_ABSORBED, cache_format="mla_fp8"),
 }
 _EAGER_ONLY = {
     **{f"window {w}": Case(steps=(_DECODE, _CHUNKS), window=w) for w in (1, 15, 16, 32)},
@@ -69,7 +89,7 @@ _EAGER_ONLY = {
     "a key head for each head": Case(steps=_PHASES, num_heads=2, num_kv_heads=2),
     "one key head": Case(steps=_PHASES, num_heads=8, num_kv_heads=1),
     "three heads to a key head": Case(steps=_PHASES, num_heads=6, num_kv_heads=2),
-    **{f"head size {d}": Case(steps=_PHASES, head_dim=d) for d in (80, 128, 256, 320)},
+    **{f"head size {d}": Case(steps=_PHASES, head_dim=d) for d in (80, 128, 256, 320, 512)},
     "MLA": Case(steps=(_MIXED, _CHUNKS), head_dim=192, v_head_dim=128),
     "MLA window": Case(steps=(_MIXED, _CHUNKS), head_dim=192, v_head_dim=128, window=16),
     "MLA cacheless": Case(
@@ -77,6 +97,19 @@ _EAGER_ONLY = {
     ),
     "kernel blocks": Case(steps=_PHASES, pages_per_block=2, window=20),
     "strided": Case(steps=_PHASES, strided=True),
+    "sinks and LSE": Case(steps=_ALL_PHASES, sinks=True, lse=True, window=17, softcap=1.5),
+    "cacheless sinks and LSE": Case(steps=(_PROMPTS, _MIXED), sinks=True, lse=True, cached=False),
+    "non-causal LSE": Case(steps=(_MIXED, _VERIFY), lse=True, causal=False),
+    "fp8 cache, soft cap": Case(steps=_PHASES, cache_format="fp8_cache", softcap=1.5, window=17),
+    "fp8 cache, strided": Case(steps=_PHASES, cache_format="fp8_cache", strided=True),
+    "fp8 cache, read-only, sinks and LSE": Case(
+        steps=_PHASES, cache_format="fp8_cache", read_only=True, sinks=True, lse=True
+    ),
+    "absorbed MLA, window and LSE": replace(_ABSORBED, steps=_PHASES, window=17, lse=True),
+    "absorbed MLA, 128 heads": replace(_ABSORBED, steps=(_DECODE, _VERIFY), num_heads=128),
+    "absorbed MLA, 656 bytes, window and LSE": replace(
+        _ABSORBED, steps=_PHASES, cache_format="mla_fp8", window=17, lse=True, strided=True
+    ),
 }
 
 CASES = {

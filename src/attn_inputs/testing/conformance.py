@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 
-from attn_inputs.attention import Attention
+from attn_inputs.attention import Attention, MLAAttention
 from attn_inputs.backends import Backend, UnsupportedError
 from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.runner import GraphRunner
@@ -18,6 +20,7 @@ from attn_inputs.testing.sync import no_sync
 
 # Absolute and relative, for inputs of unit variance.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_Results: TypeAlias = tuple[torch.Tensor, ...]  # the output, and the LSE if the case has it
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,8 @@ def check_case(
 ) -> None:
     """Raise `AssertionError` if an output, a graph's padding or the cache comes out wrong.
 
-    `device` defaults to CUDA where there is one, and `dtype` to float16 there, else float32.
+    `device` defaults to CUDA where there is one, and `dtype` to float16 there, else float32. MLA's
+    cache takes only 16 bits, so its cases use float16 in place of a wider type.
     """
     if not case.steps:
         raise ValueError("the case has no steps")
@@ -70,6 +74,8 @@ def check_case(
     config = _config(case, device, page_size)
     device = torch.device(config.device)
     dtype = dtype or (torch.float16 if device.type == "cuda" else torch.float32)
+    if case.is_mla and dtype.itemsize > 2:
+        dtype = torch.float16
     group, generator = config.groups[-1] if case.cached else None, torch.Generator().manual_seed(0)
     steps = [
         make_step(case, place_blocks(batch, config, seed), group, dtype, device, generator)
@@ -117,69 +123,93 @@ class _Harness:
     def __init__(
         self, backend: str | type[Backend], case: Case, config: BatchConfig, first: StepData
     ) -> None:
-        self._attention = Attention(
-            *(case.num_heads, case.num_kv_heads, case.head_dim),
-            v_head_dim=case.v_head_dim,
-            scale=case.scale,
-            causal=case.causal,
-            window=case.window,
-            softcap=case.softcap,
-            group=1 if case.cached else 0,
-            backend=backend,
-        )
+        self._cache, self._has_lse = live_cache(case, first), case.lse
+        self._attention = _layer(backend, case, self._cache, first.constants)
         self._builder = InputsBuilder(config)
-        self._cache = live_cache(case, first)
-        self._padding_is_zero = torch.ones((), dtype=torch.bool, device=config.device)
-        self._forward: Callable[..., torch.Tensor] = self._attend
+        self._padding_is_right = torch.ones((), dtype=torch.bool, device=config.device)
+        self._forward: Callable[..., _Results] = self._attend
         if case.replayed:
             sizes, counts = [config.max_batch_size], [config.max_tokens]
-            self._forward = GraphRunner(self._builder, self._attend_padded, sizes, counts).run
+            runner = GraphRunner(
+                self._builder, self._attend_padded, sizes, counts, outputs="tokens"
+            )
+            self._forward = runner.run
 
     def run(self, step: StepData) -> Callable[[], None]:
         """Enqueue the step, with no sync, and return the check of its results."""
-        for live, before in zip(self._cache or (), step.cache_before, strict=True):
+        for live, before in zip(self._cache, step.cache_before, strict=True):
             live.copy_(before)
-        output = self._forward(step.batch.build(self._builder), **step.tensors)
-        caches = [live.clone() for live in self._cache or ()]
-        padding_is_zero = self._padding_is_zero.clone()
-        return lambda: _compare(step, output, caches, padding_is_zero)
+        results = self._forward(step.batch.build(self._builder), **step.tensors)
+        caches = [live.clone() for live in self._cache]
+        padding_is_right = self._padding_is_right.clone()
+        return lambda: _compare(step, results, caches, padding_is_right)
 
-    def _attend(
-        self, inputs: PyAttentionInputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-    ) -> torch.Tensor:
-        return self._attention(q, k, v, inputs, self._cache)
+    def _attend(self, inputs: PyAttentionInputs, **tensors: torch.Tensor) -> _Results:
+        result = self._attention(tensors["q"], tensors.get("k"), tensors.get("v"), inputs)
+        if isinstance(result, tuple) != self._has_lse:
+            raise AssertionError("the backend must return the LSE if, and only if, `spec.lse`")
+        return result if self._has_lse else (result,)
 
-    def _attend_padded(
-        self, inputs: PyAttentionInputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-    ) -> torch.Tensor:
-        is_padding = (inputs.batch_id_per_token_device < 0)[:, None, None]
-        output = self._attend(inputs, *(x.masked_fill(is_padding, torch.nan) for x in (q, k, v)))
-        self._padding_is_zero.copy_(((output == 0) | ~is_padding).all())
+    def _attend_padded(self, inputs: PyAttentionInputs, **tensors: torch.Tensor) -> _Results:
+        is_padding = (inputs.batch_id_per_token_device < 0)[:, None]
+        poisoned = {n: x.masked_fill(is_padding[..., None], torch.nan) for n, x in tensors.items()}
+        output, *lse = results = self._attend(inputs, **poisoned)
+        is_empty = (output == 0).all(-1) & (lse[0].isneginf() if lse else True)
+        self._padding_is_right.copy_((is_empty | ~is_padding).all())
         # Whoever is given this memory next, and leaves some unwritten, finds NaN there.
-        result = output.clone()
-        output.fill_(torch.nan)
-        return result
+        copies = tuple(result.clone() for result in results)
+        for result in results:
+            result.fill_(torch.nan)
+        return copies
+
+
+def _layer(
+    backend: str | type[Backend],
+    case: Case,
+    cache: list[torch.Tensor],
+    constants: dict[str, torch.Tensor],
+) -> Callable[..., Any]:
+    """Called with q, k, v and the inputs."""
+    shared: dict[str, Any] = {"scale": case.scale, "window": case.window, "backend": backend}
+    options: dict[str, Any] = {"return_lse": case.lse, **constants}
+    if case.is_mla:
+        mla = MLAAttention(case.num_heads, group=1, **shared)
+        return partial(mla, kv_cache=cache[0], **options)
+    attention = Attention(
+        *(case.num_heads, case.num_kv_heads, case.head_dim),
+        v_head_dim=case.v_head_dim,
+        causal=case.causal,
+        softcap=case.softcap,
+        group=1 if case.cached else 0,
+        **shared,
+    )
+    return partial(attention, cache=(cache[0], cache[1]) if cache else None, **options)
 
 
 def _compare(
-    step: StepData, output: torch.Tensor, caches: list[torch.Tensor], padding_is_zero: torch.Tensor
+    step: StepData, results: _Results, caches: list[torch.Tensor], padding_is_right: torch.Tensor
 ) -> None:
     batch, dtype = step.batch, step.tensors["q"].dtype
     where = (
         f"{batch.phase} with input_lengths={list(batch.input_lengths)} and "
         f"prefix_lengths={list(batch.prefix_lengths)}"
     )
-    if output.dtype != dtype or not output.is_contiguous():
-        raise AssertionError(f"{where}: the output must be a contiguous {dtype} tensor")
-    torch.testing.assert_close(
-        output.to("cpu", torch.float64),
-        step.expected,
-        atol=_TOLERANCES[dtype],
-        rtol=_TOLERANCES[dtype],
-        msg=lambda details: f"{where}: the output differs from the dense reference. {details}",
-    )
-    if not padding_is_zero:
-        raise AssertionError(f"{where}: the output of the graph's padding is not zero")
+    wanted = ("output", dtype, step.expected), ("LSE", torch.float32, step.expected_lse)
+    for result, (name, result_dtype, expected) in zip(results, wanted, strict=False):
+        if result.dtype != result_dtype or not result.is_contiguous():
+            raise AssertionError(f"{where}: the {name} must be a contiguous {result_dtype} tensor")
+        tolerance = max(_TOLERANCES[dtype], _TOLERANCES[result_dtype])
+        torch.testing.assert_close(
+            result.to("cpu", torch.float64),
+            expected,
+            atol=tolerance,
+            rtol=tolerance,
+            msg=f"{where}: the {name} differs from the dense reference. {{}}".format,
+        )
+    if not padding_is_right:
+        raise AssertionError(
+            f"{where}: the output of the graph's padding is not zero, or its LSE is not −inf"
+        )
     for cache, expected in zip(caches, step.cache_after, strict=True):
-        if not torch.allclose(cache.cpu(), expected, atol=0, rtol=0, equal_nan=True):
+        if not torch.equal(cache.cpu().view(torch.uint8), expected.view(torch.uint8)):
             raise AssertionError(f"{where}: the cache must gain the new tokens and nothing else")

@@ -7,10 +7,13 @@ from typing import Self
 
 import torch
 
-from attn_inputs.backends.protocol import AttentionSpec, KVCache
+from attn_inputs.backends.protocol import FEATURES, AttentionSpec, KVCache
 from attn_inputs.backends.sdpa import plan
+from attn_inputs.backends.sdpa.keys import gather_keys
 from attn_inputs.backends.sdpa.runs import Run
+from attn_inputs.backends.sdpa.split import holds_scores
 from attn_inputs.backends.sdpa.tile import Tile
+from attn_inputs.backends.sinks import add_sinks
 from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.ops.dispatch import without_autocast
 
@@ -18,8 +21,13 @@ from attn_inputs.ops.dispatch import without_autocast
 class SdpaBackend:
     """A small cacheless batch is one call under its block-diagonal mask; the rest are split."""
 
+    features = frozenset(FEATURES)
+
     def __init__(self, spec: AttentionSpec) -> None:
         self._spec = spec
+        # Where an LSE is needed, every result below is wide and has it as one more column.
+        self._has_lse = spec.lse or spec.sinks
+        self._wide = torch.promote_types(spec.dtype, torch.float32)
 
     def attend(
         self,
@@ -28,15 +36,26 @@ class SdpaBackend:
         v: torch.Tensor,
         inputs: PyAttentionInputs,
         cache: KVCache | None,
-    ) -> torch.Tensor:
+        *,
+        sinks: torch.Tensor | None = None,
+        kv_scales: torch.Tensor | None = None,
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         k, v = cache or (k, v)
         step = self._plan(inputs, k.shape[0])
-        with _without_cudnn(), without_autocast(self._spec.device):
+        with _without_cudnn(), without_autocast(self._spec.device), torch.no_grad():
             if isinstance(step, torch.Tensor):
-                return self._attend_whole(q, k, v, step)
-            if isinstance(step, tuple):
-                return self._attend_runs(q, k, v, step)
-            return self._attend_tiles(q, k, v, inputs, step)
+                result = self._attend_whole(q, k, v, step)
+            elif isinstance(step, tuple):
+                result = self._attend_runs(q, k, v, step)
+            else:
+                result = self._attend_tiles(q, (k, v), kv_scales, inputs, step)
+            if not self._has_lse:
+                return result
+            output, lse = result[..., :-1], result[..., -1]
+            if sinks is not None:
+                output, lse = add_sinks(output, lse, sinks)
+        output = output.to(q.dtype).contiguous()
+        return (output, lse.float().contiguous()) if self._spec.lse else output
 
     def _plan(self, inputs: PyAttentionInputs, held: int) -> plan.Plan:
         on_device = plan.plans_on_device(inputs)
@@ -55,7 +74,11 @@ class SdpaBackend:
         k, v = (x.masked_fill(is_bad[:, None, None], 0) for x in (k, v))
         output = self._attend_finite(q.contiguous(), k, v, mask).contiguous()
         output.masked_fill_(_any(mask & is_bad)[:, None, None], torch.nan)
-        return output.masked_fill_(~_any(mask)[:, None, None], 0)
+        has_no_keys = ~_any(mask)[:, None, None]
+        output.masked_fill_(has_no_keys, 0)
+        if self._has_lse:
+            output[..., -1:].masked_fill_(has_no_keys, -torch.inf)
+        return output
 
     def _attend_runs(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, runs: tuple[Run, ...]
@@ -78,19 +101,22 @@ class SdpaBackend:
     def _attend_tiles(
         self,
         q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
+        source: KVCache,
+        kv_scales: torch.Tensor | None,
         inputs: PyAttentionInputs,
         tiles: list[Tile],
     ) -> torch.Tensor:
         heads, kv_heads = self._spec.num_heads, self._spec.num_kv_heads
         repeats = heads // kv_heads
-        output = q.new_zeros(len(q) + 1, heads, self._spec.v_head_dim)
+        shape = (len(q) + 1, heads, self._spec.v_head_dim + self._has_lse)
+        output = q.new_zeros(shape, dtype=self._wide if self._has_lse else q.dtype)
+        if self._has_lse:
+            output[..., -1].fill_(-torch.inf)
         for tile in tiles:
-            slots, mask = tile.slots_and_mask(inputs, self._spec, k.shape[0])
-            shape = (len(slots), -1, kv_heads, repeats, self._spec.head_dim)
-            folded = q.index_select(0, tile.sources).view(shape).transpose(1, 2).flatten(2, 3)
-            keys, values = _gather(k, slots), _gather(v, slots)
+            slots, mask = tile.slots_and_mask(inputs, self._spec, source[0].shape[0])
+            by_head = (len(slots), -1, kv_heads, repeats, self._spec.head_dim)
+            folded = q.index_select(0, tile.sources).view(by_head).transpose(1, 2).flatten(2, 3)
+            keys, values = gather_keys(self._spec, source, kv_scales, slots)
             result = self._sdpa(folded, keys, values, mask)
             result = torch.unflatten(result, 2, (-1, repeats)).transpose(1, 2)
             output.index_copy_(0, tile.targets, result.reshape(-1, *output.shape[1:]))
@@ -101,14 +127,18 @@ class SdpaBackend:
     ) -> torch.Tensor:
         """Tensors are batch × heads × tokens × dim."""
         scale, softcap = self._spec.scale, self._spec.softcap
-        if softcap is None:
+        if not holds_scores(self._spec):
             return torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, attn_mask=mask, is_causal=False, scale=scale
             )
-        wide = torch.promote_types(q.dtype, torch.float32)
-        scores = (q.to(wide) @ k.to(wide).mT).mul_(scale / softcap).tanh_().mul_(softcap)
+        scores = (q.to(self._wide) @ k.to(self._wide).mT).mul_(scale / (softcap or 1))
+        if softcap is not None:
+            scores.tanh_().mul_(softcap)
         scores += torch.where(mask, 0, -torch.inf) if mask.dtype == torch.bool else mask
-        return scores.softmax(-1).to(v.dtype) @ v
+        output = scores.softmax(-1).to(v.dtype) @ v
+        if not self._has_lse:
+            return output
+        return torch.cat([output.to(self._wide), scores.logsumexp(-1, keepdim=True)], -1)
 
 
 class _LatestPlan:
@@ -133,16 +163,6 @@ def _is_finite(k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
 def _any(mask: torch.Tensor) -> torch.Tensor:
     """`mask.any(-1)`, which the CPU does many times faster on bytes."""
     return mask.view(torch.uint8).amax(-1).bool()
-
-
-def _gather(source: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """R × heads × K × dim, from a cache or from packed tokens."""
-    if source.ndim == 4:
-        page_size = source.shape[1]
-        if source.stride(0) != page_size * source.stride(1):
-            return source[slots // page_size, slots % page_size].contiguous().transpose(1, 2)
-        source = source.flatten(0, 1)
-    return torch.unflatten(source.index_select(0, slots.flatten()), 0, slots.shape).transpose(1, 2)
 
 
 @contextmanager

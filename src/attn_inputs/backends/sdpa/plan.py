@@ -6,7 +6,7 @@ from attn_inputs.backends.mask import packed_mask
 from attn_inputs.backends.planning import host_lengths
 from attn_inputs.backends.protocol import AttentionSpec
 from attn_inputs.backends.sdpa.runs import Run, make_runs, runs_beat_tiles
-from attn_inputs.backends.sdpa.split import cut_evenly, split
+from attn_inputs.backends.sdpa.split import cut_evenly, holds_scores, split
 from attn_inputs.backends.sdpa.tile import Tile, tile_from_host, tiles_from_device
 from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.kernels.graphs import has_graphs
@@ -39,7 +39,7 @@ def make_plan(inputs: PyAttentionInputs, spec: AttentionSpec, held: int) -> Plan
         if plans_on_device(inputs)
         else None
     )
-    if cut and spec.softcap is None:
+    if cut and not holds_scores(spec):
         # Any row may be the longest, so tiles can cost more than the whole mask.
         one_call = max(one_call, min(cut.pieces * cut.queries * cut.keys, _MAX_KEPT))
     if not paged and tokens * held <= one_call:

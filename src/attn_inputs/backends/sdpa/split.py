@@ -7,7 +7,7 @@ from attn_inputs.backends.protocol import AttentionSpec
 
 # Limits on one call. A single piece may pass them, but grows only with its row's length.
 _MAX_MASK = 2**25
-_MAX_SCORES = 2**26  # with a soft cap every head's scores are held in memory
+_MAX_SCORES = 2**26  # where every head's scores are held in memory
 _MAX_KEYS = 2**17
 _FEWEST_QUERIES = 16
 # The padding, in mask entries, that takes about as long as one more call.
@@ -43,7 +43,7 @@ def split(
     max_mask, reach = _max_mask(spec), spec.reach
     most = _most_queries(spec)
     # With fewer queries, a call over a very long row leaves most of an accelerator idle.
-    fewest = _FEWEST_QUERIES if spec.device.type == "cpu" or spec.softcap else 128
+    fewest = _FEWEST_QUERIES if spec.device.type == "cpu" or holds_scores(spec) else 128
     pieces = []
     for row, (q_len, kv_len) in enumerate(zip(q_lengths, kv_lengths, strict=True)):
         step = min(max(max_mask // max(kv_len, 1), fewest), most)
@@ -68,8 +68,13 @@ def cut_evenly(
     return EvenCut(pieces, queries, keys, longest, per_call)
 
 
+def holds_scores(spec: AttentionSpec) -> bool:
+    """`scaled_dot_product_attention` has no soft cap and gives no LSE, so products stand in."""
+    return spec.softcap is not None or spec.lse or spec.sinks
+
+
 def _max_mask(spec: AttentionSpec) -> int:
-    per_key_head = _MAX_MASK if spec.softcap is None else _MAX_SCORES // spec.num_kv_heads
+    per_key_head = _MAX_SCORES // spec.num_kv_heads if holds_scores(spec) else _MAX_MASK
     return per_key_head * spec.num_kv_heads // spec.num_heads
 
 
