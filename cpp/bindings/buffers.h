@@ -131,7 +131,8 @@ class Buffers {
         call(torch_.version_of, PyTuple_GET_ITEM(torch_.counters.ptr(), counter)).ptr());
   }
 
-  const py::object config, device, extras_type;
+  py::object config;  // a builder's is replaced when a group grows
+  const py::object device, extras_type;
   const dl::Device place;
   const std::unique_ptr<Columns> columns;
   py::dict extras;  // each one's column, by name

@@ -39,6 +39,13 @@ class StepBuffers : public Buffers {
     writer.release(read_integer(request, "request_index"));
   }
 
+  void set_num_blocks(int64_t group, int32_t count, py::object grown_config) {
+    const Ring::Turn turn(ring());
+    if (in_capture()) refuse<std::runtime_error>("set_num_blocks can't be called in a capture");
+    writer.set_num_blocks(group, count);
+    config = std::move(grown_config);
+  }
+
   // The arguments of `InputsBuilder`'s three calls, in order.
   struct Call {
     py::handle owner, phase, input_lengths, prefix_lengths, request_indices, block_ids,
@@ -141,8 +148,8 @@ class StepBuffers : public Buffers {
     }
     if (given + next.stateful > 1 || lacks) {
       refuse("pass exactly one of request_indices, block_ids and block_ids_by_group",
-             lacks ? ". A step with no blocks, such as a warm-up before the cache exists, needs a "
-                     "config with no groups"
+             lacks ? ". A warm-up that sizes the cache needs blocks too: start with a small cache, "
+                     "then call set_num_blocks"
                    : "");
     }
     next.given_ends.clear();
@@ -299,6 +306,7 @@ inline void bind_builder(py::module_& module) {
            "shown"_a, "faults"_a, "records"_a, "reports"_a, "tables"_a, "one_token"_a,
            "ids_per_slot"_a, "convert_extra"_a)
       .def_readwrite("raises_reports", &StepBuffers::raises_reports)
+      .def("set_num_blocks", &StepBuffers::set_num_blocks)
       .def("raise_reports", &StepBuffers::raise_reports)
       .def("take_refusals", [](StepBuffers& buffers) {
         return buffers.writer.keeper.take_refusals(buffers.writer.step());

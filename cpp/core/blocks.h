@@ -162,6 +162,8 @@ class BlockStore {
     for (size_t group = 0; group < groups_.size(); ++group) replace(group, request, {}, {}, 0);
   }
 
+  void set_num_blocks(size_t group, int32_t count) { groups_[group].num_blocks = count; }
+
   void mark_uploaded(size_t group, int32_t request, WritePosition position) {
     RequestBlocks& blocks = requests(group)[request];
     if (blocks.uploaded.owner != blocks.now.owner) recycle(blocks.uploaded.owner);

@@ -44,6 +44,11 @@ class StepChecker {
   StepChecker(Limits limits, BlockStore& store)
       : limits_(limits), store_(store), repeats_(largest_index(store)) {}
 
+  // Call before a group grows to `num_blocks`.
+  void make_room(int32_t num_blocks) {
+    repeats_ = RepeatFinder(std::max<int64_t>(largest_index(store_), num_blocks));
+  }
+
   // `previous` has passed already.
   void check_rows(Step& step, const Step& previous) {
     check_lengths(step.lengths);

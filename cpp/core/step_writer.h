@@ -47,6 +47,16 @@ class StepWriter : public Columns {
     keeper.forget(request);
   }
 
+  // It only grows, so the ids that were accepted stay good.
+  void set_num_blocks(int64_t group, int32_t count) {
+    if (const int32_t had = store.checked_group(group).num_blocks; count < had) {
+      refuse("num_blocks can only grow, but group ", group, " has ", had, " and was given ", count,
+             ". Start with the fewest blocks that the largest step needs");
+    }
+    checker_.make_room(count);
+    store.set_num_blocks(group, count);
+  }
+
   // Throws for a `next` that breaks a rule, and changes nothing.
   void check() {
     checker_.check_rows(next, step_);

@@ -43,7 +43,7 @@ BAD_VALUES = {
     r"70000 entries, above the longest padded row": lambda b: b.blocks.assign(0, [1] * 70000),
     r"request 0: block id 999 at index 16": lambda b: b.blocks.assign(0, [1] * 16 + [999]),
     r"Block 0 is reserved": lambda b: b.decode([0], block_ids=[[0]]),
-    r"a config with no groups": lambda b: b.prefill([3]),
+    r"then call set_num_blocks": lambda b: b.prefill([3]),
     r"no cache group 1": lambda b: b.blocks.assign(0, [1], group=1),
     r"request index 99": lambda b: b.blocks.append([0, 99], [9, 10]),
     r"append: block id 999": lambda b: b.blocks.append([0, 1], [9, 999]),

@@ -16,7 +16,7 @@ from attn_inputs.distributed.waiter import Waiter
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 
-_PROTOCOL = 2
+_PROTOCOL = 3
 _HEADER_BYTES = 8  # the message's length
 _FRAME_BYTES = 1 << 16  # a longer message sends the rest separately
 _TAG, _UNUSED_TAG = 0, 1

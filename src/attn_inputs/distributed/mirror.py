@@ -1,9 +1,11 @@
 """`MirroredBuilder`: one rank schedules, and every rank builds the same inputs."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
-from typing import Any, Self
+from operator import index
+from typing import Any, Self, SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -71,6 +73,25 @@ class MirroredBuilder(InputsBuilder):
         if not self.is_leader:
             self._refusals = FollowerRefusals(self._core, timeout)
 
+    def set_num_blocks(self, num_blocks: SupportsIndex, group: SupportsIndex = 0) -> None:
+        """As for any builder. Every rank calls it between the same two steps, with equal values."""
+        own = index(num_blocks), index(group)
+        with self._turn if self.is_leader else self._turn.lock:
+            self._channel.check_open()
+            super().set_num_blocks(*own)
+            if self.is_leader:
+                self._send(Call.SET_NUM_BLOCKS, [pack_words(*own)])
+                return
+            with self._following():
+                call, reader = self._next_call()
+                if call != Call.SET_NUM_BLOCKS:
+                    raise RankError("this rank called set_num_blocks, but the leader did not")
+                if (leaders := (reader.word(), reader.word())) != own:
+                    raise RankError(
+                        f"this rank called set_num_blocks{own}, but the leader"
+                        f" set_num_blocks{leaders}; take the smallest count of all ranks"
+                    )
+
     def keep_alive(self) -> None:
         """Restart the followers' timeout without a step. For a leader that has no work."""
         with self._turn:
@@ -85,12 +106,8 @@ class MirroredBuilder(InputsBuilder):
             if self._closed:
                 return None
             self._channel.check_open()
-            try:
+            with self._following():
                 return self._follow()
-            except BaseException as error:
-                # Its tables may now lack a change, so it must never build from them again.
-                self._channel.close(f"it missed a step, on {error!r}")
-                raise
 
     def __iter__(self) -> Iterator[PyAttentionInputs]:
         while (inputs := self.receive()) is not None:
@@ -152,7 +169,17 @@ class MirroredBuilder(InputsBuilder):
             self._channel.close(f"it lost a step, on {error!r}")
             raise
 
-    def _follow(self) -> PyAttentionInputs | None:
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # Its tables may now lack a change, so it must never build from them again.
+            self._channel.close(f"it missed a step, on {error!r}")
+            raise
+
+    def _next_call(self) -> tuple[int, Reader]:
+        """Make the leader's table changes, up to a call that isn't `keep_alive`."""
         call: int = Call.KEEP_ALIVE
         while call == Call.KEEP_ALIVE:
             expected = self._count_message()
@@ -163,6 +190,12 @@ class MirroredBuilder(InputsBuilder):
             if call == Call.CLOSE:
                 self._buffers.transport.ring.drain()
             self._refusals.compare(leaders_refusals, self._steps, final=call == Call.CLOSE)
+        return call, reader
+
+    def _follow(self) -> PyAttentionInputs | None:
+        call, reader = self._next_call()
+        if call == Call.SET_NUM_BLOCKS:
+            raise RankError("the leader called set_num_blocks, which every rank must call")
         if call == Call.CLOSE:
             self._closed = True
             self._channel.close("the leader has closed")

@@ -39,6 +39,7 @@ class Call(IntEnum):
     STEP = 3
     KEEP_ALIVE = 4
     CLOSE = 5
+    SET_NUM_BLOCKS = 6  # count, group
 
 
 def pack_words(*words: SupportsIndex) -> bytes:

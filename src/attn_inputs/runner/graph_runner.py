@@ -63,6 +63,7 @@ class GraphRunner(Generic[Output]):
         self._model = Model(forward, outputs, copy_outputs)
         self._captured = GraphSet(self._buffers, self._buckets, self._model)
         self._lock = threading.RLock()
+        self._buffers.runners.add(self)
 
     def bucket_for(
         self, phase: PhaseName, batch_size: int, total_tokens: int, verify_length: int | None = None

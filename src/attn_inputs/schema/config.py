@@ -95,6 +95,14 @@ class BatchConfig(Frozen):
         return self
 
 
+def with_num_blocks(config: BatchConfig, group: int, num_blocks: int) -> BatchConfig:
+    groups = list(config.groups)
+    if not 0 <= group < len(groups):
+        raise ValueError(f"there is no cache group {group}: the config has {len(groups)}")
+    groups[group] = groups[group].model_copy(update={"num_blocks": num_blocks})
+    return checked_config(config.model_copy(update={"groups": groups}))
+
+
 def checked_config(config: BatchConfig) -> BatchConfig:
     if not isinstance(config, BatchConfig):
         raise TypeError(f"config must be a BatchConfig, not {type(config).__name__}")

@@ -1,6 +1,7 @@
 """`InputsBuilder`: lengths and block ids in, a step's metadata on the device out."""
 
 from collections.abc import Mapping, Sequence
+from operator import index
 from typing import Any, SupportsIndex, TypeAlias, cast
 
 import numpy as np
@@ -87,6 +88,14 @@ class InputsBuilder:
     @property
     def device(self) -> torch.device:
         return self._buffers.device
+
+    def set_num_blocks(self, num_blocks: SupportsIndex, group: SupportsIndex = 0) -> None:
+        """Raise a group's `num_blocks`, for an engine that sizes its cache by a profiling step.
+
+        `config` is replaced, and requests keep their blocks. This builder's runners drop their
+        graphs, so give the model its larger cache before the next `run` or `capture`.
+        """
+        self._buffers.set_num_blocks(index(num_blocks), index(group))
 
     def request_state(
         self, dtype: torch.dtype, shape: Sequence[int] = (), fill: float = 0

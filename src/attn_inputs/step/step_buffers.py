@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.container.names import suggestion
 from attn_inputs.container.source import Records
 from attn_inputs.schema.columns import columns_of
-from attn_inputs.schema.config import BatchConfig
+from attn_inputs.schema.config import BatchConfig, with_num_blocks
 from attn_inputs.schema.extras import as_tensor
 from attn_inputs.schema.fields import TENSOR_FIELDS, Shape
 from attn_inputs.step.arena import Arena
@@ -25,6 +26,10 @@ from attn_inputs.step.shapes import (
     steps_ahead,
 )
 from attn_inputs.step.transport import Resolution
+
+
+class HoldsGraphs(Protocol):
+    def reset(self) -> None: ...
 
 
 class StepBuffers(Arena[_native.StepBuffers]):
@@ -89,6 +94,14 @@ class StepBuffers(Arena[_native.StepBuffers]):
         )
         one_token[1].copy_(one_token[0])
         self._records = Records(lengths, reports, self.core.raise_reports)
+        self.runners: WeakSet[HoldsGraphs] = WeakSet()
+
+    def set_num_blocks(self, num_blocks: int, group: int) -> None:
+        config = with_num_blocks(self.config, group, num_blocks)
+        self.core.set_num_blocks(group, config.groups[group].num_blocks, config)
+        self.config = config
+        for runner in list(self.runners):
+            runner.reset()  # a replay would use the new ids in the old cache
 
     def _resolution(self, reports: torch.Tensor, faults: torch.Tensor | None) -> Resolution:
         groups = len(self.config.groups)
