@@ -94,6 +94,8 @@ def cpp_reflection() -> Iterator[str]:
 def stub_types(name: str) -> tuple[str, str]:
     """What a tensor field reads as, and what it may be given."""
     side = "Device" if "_device" in name else "Host"
+    if any(name in field.list_names for field in TENSOR_FIELDS if field.only_in):
+        return f"tuple[{side}Tensor | Any, ...]", f"Sequence[For{side} | None] | None"
     if name.endswith("_by_group"):
         return f"tuple[{side}Tensor, ...]", f"Sequence[For{side}] | None"
     return f"{side}Tensor | Any", f"For{side} | None"

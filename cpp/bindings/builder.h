@@ -248,8 +248,8 @@ inline py::object current_step(py::handle self, Arguments arguments) {
                         loose);
 }
 
-// block_size, num_blocks, kernel blocks in a block, window, width
-using GroupNumbers = std::tuple<int32_t, int32_t, int32_t, int32_t, int32_t>;
+// block_size, num_blocks, kernel blocks in a block, window, width, is a state group
+using GroupNumbers = std::tuple<int32_t, int32_t, int32_t, int32_t, int32_t, bool>;
 
 inline std::unique_ptr<StepBuffers> make_step_buffers(
     const Buffers::Setup& setup, std::tuple<int32_t, int32_t, int32_t> limits,

@@ -72,7 +72,6 @@ struct Container {
     const bool shared =
         about.is_table() || about.shape == Shape::Layers || field == Field::request_indices;
     if (!buffers || (derived && !shared)) return nullptr;
-    if (about.by_group() && of_group >= buffers->columns->groups()) return nullptr;
     return buffers->columns->find(field, of_group, for_attention);
   }
 
@@ -92,10 +91,17 @@ struct Container {
     begin_read(field, side, info(field).list_name.on(side));
     // A copy: making a tuple may run any finalizer.
     std::vector<py::object> entries = fields.list(field).on(side);
-    for (int g = 0; Column* const column = column_of(field, g); ++g) {
+    const int groups = buffers ? buffers->columns->groups() : 0;
+    for (int g = 0; g < groups; ++g) {
+      Column* const column = column_of(field, g);
+      if (column == nullptr) continue;
       py::object entry = read(*column, side);
-      if (entry.is_none()) break;
-      entries.push_back(std::move(entry));
+      if (entry.is_none()) {  // a host side that the step came without
+        while (!entries.empty() && entries.back().is_none()) entries.pop_back();
+        break;
+      }
+      entries.resize(groups, py::none());  // which stays for a group of the other kind
+      entries[g] = std::move(entry);
     }
     py::tuple result(entries.size());
     for (size_t i = 0; i < entries.size(); ++i) result[i] = entries[i];
@@ -126,7 +132,8 @@ struct Container {
       }
       for (const py::handle value : values) {
         entries.push_back(borrow(value));
-        check_tensor(field, side, value, true);
+        // Every group has tables, but the other fields are for one kind of group.
+        if (!value.is_none() || info(field).is_table()) check_tensor(field, side, value, true);
       }
     }
     fields.list(field).on(side).swap(entries);

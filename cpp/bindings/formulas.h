@@ -55,9 +55,7 @@ inline py::dict derive(const Lengths& lengths, bool by_token) {
   return arrays;
 }
 
-inline py::array_t<int64_t> derive_slots(const Lengths& lengths, py::handle table,
-                                         int32_t block_size) {
-  py::array_t<int64_t> slots(lengths.totals.tokens);
+inline TableView host_table(const Lengths& lengths, py::handle table, int32_t block_size) {
   const dl::Tensor ids = describe(table, "a block table");
   if (!ids.device.is_cpu() || ids.rank != 2 || !(ids.dtype == dl::Dtype{dl::kInt, 32, 1}) ||
       ids.shape[0] < lengths.totals.rows || block_size < 1) {
@@ -65,9 +63,21 @@ inline py::array_t<int64_t> derive_slots(const Lengths& lengths, py::handle tabl
            lengths.totals.rows);
   }
   const auto* const first = reinterpret_cast<const int32_t*>(ids.data);
-  fill_table_slots(lengths, {first, ids.strides[0], ids.strides[1], ids.shape[1], block_size},
-                   slots.mutable_data());
+  return {first, ids.strides[0], ids.strides[1], ids.shape[1], block_size};
+}
+
+inline py::array_t<int64_t> derive_slots(const Lengths& lengths, py::handle table,
+                                         int32_t block_size) {
+  py::array_t<int64_t> slots(lengths.totals.tokens);
+  fill_table_slots(lengths, host_table(lengths, table, block_size), slots.mutable_data());
   return slots;
+}
+
+inline py::dict derive_state(const Lengths& lengths, py::handle table, int32_t block_size) {
+  py::array_t<int32_t> sources(lengths.totals.rows), targets(lengths.totals.rows);
+  fill_table_state(lengths, host_table(lengths, table, block_size), sources.mutable_data(),
+                   targets.mutable_data());
+  return py::dict("state_source"_a = sources, "state_target"_a = targets);
 }
 
 // The lowest and the highest of 0 and a host tensor's values, without numpy's 3 µs a call.
@@ -134,7 +144,8 @@ inline void bind_formulas(py::module_& module) {
                                return lengths.input.rend() - last;
                              })
       .def("derive", &derive, "by_token"_a = false)
-      .def("slots", &derive_slots, "table"_a, "block_size"_a);
+      .def("slots", &derive_slots, "table"_a, "block_size"_a)
+      .def("state", &derive_state, "table"_a, "block_size"_a);
 
   module.def("extremes", &extremes, "tensor"_a);
   module.def("reject", [](py::handle records, py::handle reports, py::handle requests,

@@ -26,6 +26,7 @@ class StaticBuffers : public Buffers {
     // The wait comes first: another thread could move the source's memory while it lasts.
     Loader loader(ring(), ids_per_slot_);
     source.check_current("copy_from");
+    check_all_have_columns(source);
     std::vector<py::object> owners;
     find_loads(source, completed, owners);
     if (source.buffers) {
@@ -54,6 +55,35 @@ class StaticBuffers : public Buffers {
                                  "given other memory, so a graph may read a stale address. Make ",
                                  "a new StaticInputs and capture again");
     }
+  }
+
+  // Refuses a tensor of the source's own that would be dropped in silence.
+  void check_all_have_columns(Container& source) const {
+    for (int index = 0; index < kFieldCount; ++index) {
+      const auto field = static_cast<Field>(index);
+      if (info(field).shape == Shape::Layers) continue;
+      const auto check = [&](const py::object& tensor, int group) {
+        if (!tensor || tensor.is_none() || copier.find(field, group)) return;
+        if (describe(tensor, info(field).name.host).items() > 0) refuse_field(field, group);
+      };
+      for (const Side side : {Side::Host, Side::Device}) {
+        const size_t listed =
+            info(field).by_group() ? source.fields.list(field).on(side).size() : 0;
+        for (size_t g = 0; g < listed; ++g) check(source.fields.list(field).on(side)[g], g);
+        if (listed == 0) check(source.fields.pair(field).on(side), source.group);
+      }
+    }
+  }
+
+  [[noreturn]] void refuse_field(Field field, int group) const {
+    const std::string has = text("the source has ", info(field).name.host);
+    if (!info(field).by_group()) {
+      refuse(has, ", but StaticInputs has no buffer for it; pass combo_positions_per_token");
+    }
+    if (copier.groups() == 0) refuse(has, ", but the config has no cache group");
+    check_groups(group + 1);
+    refuse(has, " for group ", group, ", which is not a ",
+           field == Field::slot_mapping ? "CacheGroup" : "StateGroup", " in the config");
   }
 
   void find_loads(Container& source, Container& completed, std::vector<py::object>& owners) {

@@ -10,9 +10,16 @@ namespace attn_inputs {
 
 using Ints = std::vector<int32_t>;
 
+// A state group is one too: its slots are blocks, each of which serves `block_size` tokens.
 struct CacheGroup {
-  CacheGroup(int32_t block_size, int32_t num_blocks, int32_t split, int32_t window, int32_t width)
-      : block_size(block_size), num_blocks(num_blocks), split(split), window(window), width(width) {
+  CacheGroup(int32_t block_size, int32_t num_blocks, int32_t split, int32_t window, int32_t width,
+             bool is_state = false)
+      : block_size(block_size),
+        num_blocks(num_blocks),
+        split(split),
+        window(window),
+        width(width),
+        is_state(is_state) {
     for (int bits = 0; bits < 31; ++bits) {
       if (block_size == 1 << bits) shift = bits;
     }
@@ -35,8 +42,9 @@ struct CacheGroup {
   template <class Owner>
   bool normalize(int32_t* ids, size_t count, Owner owner) const {
     const Range range = check_range(ids, count, -1, num_blocks - 1, [&](size_t i) {
-      refuse(owner(), ": block id ", ids[i], " at index ", i, " is outside -1 to ", num_blocks - 1,
-             " (num_blocks=", num_blocks, ")");
+      refuse(owner(), is_state ? ": slot " : ": block id ", ids[i], " at index ", i,
+             " is outside -1 to ", num_blocks - 1,
+             is_state ? " (num_slots=" : " (num_blocks=", num_blocks, ")");
     });
     if (range.lowest < 0) std::replace(ids, ids + count, -1, 0);
     return range.lowest > 0;
@@ -47,6 +55,7 @@ struct CacheGroup {
   int32_t split;   // kernel blocks in a block
   int32_t window;  // max_seq_len where the group keeps everything
   int32_t width;   // blocks in max_seq_len tokens
+  bool is_state;
   int32_t shift = -1;
 };
 
@@ -77,6 +86,8 @@ struct WritePosition {
 struct RowBlocks {
   const int32_t* ids = nullptr;
   int32_t count = 0;
+
+  int32_t at(int32_t index) const { return index >= 0 && index < count ? ids[index] : 0; }
 };
 
 // A row that stays readable whatever its request is told later. Host tables are made from these

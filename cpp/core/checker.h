@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "step.h"
+#include "fill.h"
 
 namespace attn_inputs {
 
@@ -24,6 +24,9 @@ class RepeatFinder {
     }
     return count;
   }
+
+  // Whether the last `find`, which found no repeat, was given this value.
+  bool saw(int32_t value) const { return last_seen_.get()[value] == round_; }
 
  private:
   void clear() {
@@ -64,6 +67,10 @@ class StepChecker {
     for (const Span span : step.spans) positions += span.end - span.first;
     size_t written = 0;
     for (size_t group = 0; group < store_.groups().size(); ++group) {
+      if (store_.groups()[group].is_state) {
+        check_state(step, group);
+        continue;
+      }
       // A span covers whole blocks but for the two at its ends.
       const size_t most = positions / store_.groups()[group].block_size + 2 * step.rows();
       step.written_blocks.resize(std::max(step.written_blocks.size(), written + most));
@@ -155,6 +162,11 @@ class StepChecker {
   void find_spans(Step& step) const {
     step.spans.clear();
     step.bounded = check_each("unconfirmed", step.unconfirmed).highest > 0;
+    for (size_t group = 0; step.bounded && group < store_.groups().size(); ++group) {
+      if (!store_.groups()[group].is_state) continue;
+      refuse("unconfirmed must be 0, since group ", group,
+             " is a StateGroup: a recurrent state can't be rolled back by a length");
+    }
     if (step.bounded && !step.stateful) {
       refuse("unconfirmed needs request_indices: the device records each request's length");
     }
@@ -271,15 +283,82 @@ class StepChecker {
     return {ids, kept};
   }
 
+  // Finds each row's two slots. No row may write a slot that another row reads or writes: which of
+  // the two came first would be up to the engine's kernel.
+  void check_state(Step& step, size_t group_index) {
+    const CacheGroup& group = store_.groups()[group_index];
+    const int64_t rows = step.rows();
+    const int32_t *input = step.lengths.input.data(), *prefix = step.lengths.prefix.data();
+    step.state_sources.resize(store_.groups().size() * rows);
+    step.state_targets.resize(step.state_sources.size());
+    int32_t* const sources = step.state_sources.data() + group_index * rows;
+    int32_t* const targets = step.state_targets.data() + group_index * rows;
+    written_slots_.clear();
+    for (int64_t row = 0; row < rows; ++row) {
+      const RowBlocks slots = state_row(step, group_index, row);
+      const StateCells cells(group, prefix[row], input[row]);
+      sources[row] = slots.at(cells.source);
+      targets[row] = slots.at(cells.target);
+      if (input[row] == 0) continue;
+      if (prefix[row] > 0 && sources[row] == 0) {
+        refuse_missing_slot(step, group_index, row, cells.source, prefix[row]);
+      }
+      if (targets[row] == 0) {
+        refuse_missing_slot(step, group_index, row, cells.target, prefix[row] + input[row]);
+      }
+      written_slots_.push_back(targets[row]);
+    }
+
+    const auto writer = [&](int32_t slot, int64_t from = 0) {
+      return std::find(targets + from, targets + rows, slot) - targets;
+    };
+    const size_t repeat = repeats_.find(written_slots_.data(), written_slots_.size());
+    if (repeat < written_slots_.size()) {
+      const int32_t slot = written_slots_[repeat];
+      refuse("rows ", writer(slot), " and ", writer(slot, writer(slot) + 1), " both write slot ",
+             slot, " of state group ", group_index, "; a target can't be shared");
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      if (sources[row] == targets[row] || input[row] == 0 || !repeats_.saw(sources[row])) continue;
+      refuse("row ", row, " reads slot ", sources[row], " of state group ", group_index,
+             ", which row ", writer(sources[row]),
+             " writes in the same step; share a slot only once its state is final");
+    }
+  }
+
+  RowBlocks state_row(Step& step, size_t group, int64_t row) {
+    if (!step.stateful) {
+      RealRun unused;
+      const RowBlocks slots = given_blocks(step, group, row, unused);
+      add_change(step, group, row, slots, 0, {});
+      return slots;
+    }
+    const RequestBlocks& request = store_.requests(group)[step.request_indices[row]];
+    if (request.changed) add_change(step, group, row, request.now.blocks, request.synced, {});
+    return request.now.blocks;
+  }
+
+  static std::string name_row(const Step& step, size_t group, int64_t row) {
+    return text("row ", row,
+                step.stateful ? text(" (request ", step.request_indices[row], ")") : "", ", group ",
+                group);
+  }
+
+  [[noreturn, gnu::cold]] static void refuse_missing_slot(const Step& step, size_t group,
+                                                          int64_t row, int32_t index,
+                                                          int32_t tokens) {
+    refuse(name_row(step, group, row), ": no slot at index ", index, " for its state after ",
+           tokens, " tokens. Slot 0 is reserved: 0 and -1 mean no slot");
+  }
+
   [[noreturn, gnu::cold]] void refuse_missing_block(const Step& step, size_t group, int64_t row,
                                                     int32_t missing, int32_t count) const {
     const CacheGroup& about = store_.groups()[group];
     const int64_t size = about.block_size;
     const Span tokens = step.tokens(row), span = step.span(row);
     const bool behind = missing < about.oldest_block(tokens.first);
-    refuse("row ", row, step.stateful ? text(" (request ", step.request_indices[row], ")") : "",
-           ", group ", group, ": no block at index ", missing, " for tokens ", missing * size,
-           " to ", (missing + 1) * size - 1, "; its ", tokens.end, " tokens",
+    refuse(name_row(step, group, row), ": no block at index ", missing, " for tokens ",
+           missing * size, " to ", (missing + 1) * size - 1, "; its ", tokens.end, " tokens",
            span.end > tokens.end ? text(" and ", span.end - tokens.end, " of lookahead") : "",
            " span ", (span.end + size - 1) / size, " blocks",
            missing < count ? "" : text(", but it has ", count),
@@ -309,6 +388,7 @@ class StepChecker {
   Limits limits_;
   BlockStore& store_;
   RepeatFinder repeats_;
+  Ints written_slots_;  // during `check_state`
 };
 
 }  // namespace attn_inputs

@@ -84,19 +84,16 @@ struct Column : ColumnLayout {
 
 class Columns {
  public:
-  // A field's groups lie side by side in `layouts`.
   Columns(std::shared_ptr<Ring> ring, const std::vector<ColumnLayout>& layouts)
       : all(layouts.begin(), layouts.end()), ring_(std::move(ring)) {
-    for (auto& firsts : first_) firsts.fill(-1);
-    for (int index = static_cast<int>(all.size()) - 1; index >= 0; --index) {
-      const Column& column = all[index];
+    for (Column& column : all) {
       if (column.field == Column::kExtra) continue;
       has_attention_columns_ |= column.for_attention;
-      if (!column.for_attention) first_[0][column.field] = index;
-      if (column.for_attention || first_[1][column.field] < 0 || kFields[column.field].by_group()) {
-        first_[1][column.field] = index;
-      }
       if (kFields[column.field].by_group()) groups_ = std::max(groups_, column.group + 1);
+      by_group_.resize(std::max(groups_, 1));
+      auto& found = by_group_[column.group][column.field];
+      if (!column.for_attention) found[false] = &column;
+      if (column.for_attention || !found[true]) found[true] = &column;
     }
   }
   Columns(const Columns&) = delete;
@@ -108,10 +105,11 @@ class Columns {
   bool has_attention_columns() const { return has_attention_columns_; }
   size_t index_of(const Column& column) const { return &column - all.data(); }
 
-  // Null if the config has no such field.
+  // Null if the config has no such field, or not in this group.
   Column* find(Field field, int group = 0, bool for_attention = false) {
-    const int first = first_[for_attention][static_cast<int>(field)];
-    return first < 0 ? nullptr : &all[first + (info(field).by_group() ? group : 0)];
+    const size_t index = info(field).by_group() ? group : 0;
+    if (index >= by_group_.size()) return nullptr;
+    return by_group_[index][static_cast<int>(field)][for_attention];
   }
 
   // Steps take turns at the host memory as they do at the slots. A turn comes round only after the
@@ -170,7 +168,8 @@ class Columns {
   }
 
   std::shared_ptr<Ring> ring_;
-  std::array<int, kFieldCount> first_[2];  // by `for_attention`
+  // Then by field, and by `for_attention`. A field with no groups is under group 0.
+  std::vector<std::array<std::array<Column*, 2>, kFieldCount>> by_group_;
   bool has_attention_columns_ = false;
   int groups_ = 0;
   int64_t step_ = 0;

@@ -72,19 +72,25 @@ inline RowBlocks checked_row(const GatherJob& job, const RowsJob& rows, int64_t 
   const int64_t prefix = find_prefix(rows, row).prefix;
   Fault worst = Fault::None;
   ids.clear();
-  if (prefix != Records::kLost && rows.input[row] > 0) {
-    const int64_t end = std::min(prefix + rows.input[row] + rows.lookahead, rows.max_seq_len);
-    const int32_t* const theirs = job.requests + rows.requests[row] * job.request_stride;
-    const CacheGroup group(job.block_size, job.num_blocks, job.split, job.window, job.width);
-    ids.resize(group.block_of(end - 1) + 1);
-    for (int64_t i = group.oldest_block(prefix); i < static_cast<int64_t>(ids.size()); ++i) {
-      const int32_t id = i < job.request_width ? theirs[i] : 0;
-      if (id > 0 && id < job.num_blocks) {
-        ids[i] = id;
-      } else {
-        worst = std::max(worst, id == 0 || id == -1 ? Fault::MissingBlock : Fault::BadBlock);
-      }
+  const int32_t* const theirs = job.requests + rows.requests[row] * job.request_stride;
+  const auto show = [&](int64_t i) {
+    const int32_t id = i < job.request_width ? theirs[i] : 0;
+    if (id > 0 && id < job.num_blocks) {
+      ids[i] = id;
+    } else if (rows.input[row] > 0) {
+      worst = std::max(worst, id == 0 || id == -1 ? Fault::MissingBlock : Fault::BadBlock);
     }
+  };
+  const CacheGroup group(job.block_size, job.num_blocks, job.split, job.window, job.width);
+  if (job.is_state) {
+    const StateCells cells(group, prefix, rows.input[row]);
+    ids.resize(std::max(cells.source, cells.target) + 1);
+    if (cells.source >= 0) show(cells.source);
+    if (cells.target >= 0) show(cells.target);
+  } else if (prefix != Records::kLost && rows.input[row] > 0) {
+    const int64_t end = std::min(prefix + rows.input[row] + rows.lookahead, rows.max_seq_len);
+    ids.resize(group.block_of(end - 1) + 1);
+    for (size_t i = group.oldest_block(prefix); i < ids.size(); ++i) show(i);
   }
   job.faults[row] = fault_in(worst);
   return {ids.data(), static_cast<int32_t>(ids.size())};

@@ -8,10 +8,11 @@ namespace attn_inputs {
 
 // The fields that depend on a prefix, and the tables that their slots come from.
 struct DerivedFields {
-  FillTargets targets;  // `slot_mapping` is group 0's
-  int64_t slot_stride;  // between groups
+  FillTargets targets;  // of a field by group, the first group's that has it
+  int64_t slot_stride;  // in items, from one group's `slot_mapping` to the next
   const TablePlace* tables;
-  int64_t groups;
+  int64_t groups;  // cache groups
+  int64_t state_groups = 0, state_stride = 0;
 
   TableView table(int64_t group) const {
     const TablePlace& place = tables[group];
@@ -33,6 +34,11 @@ struct DerivedFields {
     for (int64_t group = 0; group < groups; ++group) {
       fill_table_slots(lengths, table(group), slots + group * slot_stride);
     }
+    for (int64_t group = 0; group < state_groups; ++group) {
+      fill_table_state(kept, table(groups + group),
+                       targets.of<Field::state_source>() + group * state_stride,
+                       targets.of<Field::state_target>() + group * state_stride);
+    }
     for (int64_t row = 0, token = 0; row < lengths.totals.rows; token += lengths.input[row++]) {
       if (kept.input[row] == lengths.input[row]) continue;
       targets.of<Field::sequence_lengths_plus_1>()[row] = 0;
@@ -50,7 +56,8 @@ inline void run_resolve(const RowsJob& job, const Records& records, const Derive
   Lengths lengths{Ints(job.input, job.input + job.rows), Ints(job.rows)};
   for (int64_t row = 0; row < job.rows; ++row) {
     auto [prefix, fault] = find_prefix(job, row);
-    for (int64_t group = 0; faults && fault == 0 && group < fields.groups; ++group) {
+    const int64_t groups = fields.groups + fields.state_groups;
+    for (int64_t group = 0; faults && fault == 0 && group < groups; ++group) {
       const auto found = static_cast<Fault>(faults[group * max_rows + row]);
       if (found != Fault::None) fault = fault_in(found, group);
     }

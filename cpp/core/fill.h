@@ -144,13 +144,32 @@ struct TableView {
   int64_t row_stride, column_stride, width, block_size;
 
   int32_t at(int64_t row, int64_t index) const {
-    return index < width ? ids[row * row_stride + index * column_stride] : 0;
+    return index >= 0 && index < width ? ids[row * row_stride + index * column_stride] : 0;
   }
+  CacheGroup group() const { return {static_cast<int32_t>(block_size), 0, 1, 0, 0}; }
 };
 
 inline void fill_table_slots(const Lengths& lengths, const TableView& table, int64_t* out) {
-  const CacheGroup group(static_cast<int32_t>(table.block_size), 0, 1, 0, 0);
-  fill_slots(lengths, group, [&](int64_t row, int32_t i) { return table.at(row, i); }, out);
+  fill_slots(lengths, table.group(), [&](int64_t row, int32_t i) { return table.at(row, i); }, out);
+}
+
+// The indices in a row of a state group's table of `state_source` and `state_target`, or −1.
+struct StateCells {
+  int32_t source, target;
+
+  StateCells(const CacheGroup& group, int32_t prefix, int32_t input)
+      : source(prefix > 0 ? group.block_of(prefix - 1) : -1),
+        target(input > 0 ? group.block_of(prefix + input - 1) : -1) {}
+};
+
+inline void fill_table_state(const Lengths& lengths, const TableView& table, int32_t* sources,
+                             int32_t* targets) {
+  const CacheGroup group = table.group();
+  for (int64_t row = 0; row < lengths.totals.rows; ++row) {
+    const StateCells cells(group, lengths.prefix[row], lengths.input[row]);
+    sources[row] = std::max(table.at(row, cells.source), 0);
+    targets[row] = std::max(table.at(row, cells.target), 0);
+  }
 }
 
 // The fields that `fill_from_inputs` writes. With one token in each row, they are the first items

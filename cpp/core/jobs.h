@@ -61,7 +61,8 @@ ATTN_INPUTS_WORDS(CopyJob, WORDS);
   X(int64_t, request_width)                                                                 \
   X(int64_t, block_size)                                                                    \
   X(int64_t, window)                                                                        \
-  X(int64_t, num_blocks)
+  X(int64_t, num_blocks)                                                                    \
+  X(int64_t, is_state)
 ATTN_INPUTS_WORDS(GatherJob, WORDS);
 #undef WORDS
 
@@ -83,7 +84,8 @@ ATTN_INPUTS_WORDS(GatherJob, WORDS);
 ATTN_INPUTS_WORDS(RowsJob, WORDS);
 #undef WORDS
 
-// Not a job, but laid out likewise: where a step's kernel table of one group lies.
+// Not a job, but laid out likewise: where a step's kernel table of one group lies. A list of
+// these has the cache groups first, and then the state groups.
 #define WORDS(X)         \
   X(const int32_t*, ids) \
   X(int64_t, row_stride) \

@@ -137,10 +137,11 @@ class RecordKeeper {
       case Fault::Count:
         return "its count of rejected tokens is outside 0 to input_lengths";
       case Fault::MissingBlock:
-        return text("a block that it needs in group ", group,
+        return text("a block or state slot that it needs in group ", group,
                     " is missing (block 0 is reserved, and next_decode needs lookahead)");
       default:
-        return text("a block id in its table of group ", group, " is outside -1 to num_blocks - 1");
+        return text("an id in its table of group ", group,
+                    " is outside -1 to num_blocks - 1, or to num_slots - 1");
     }
   }
 

@@ -74,10 +74,11 @@ struct Step {
   int32_t lookahead = 0;
 
   // From `StepChecker`.
-  bool bounded = false;             // some row's prefix is an upper bound
-  std::vector<Span> spans;          // by row, if any reaches past the row's own tokens
-  std::vector<ChangedRow> changes;  // by group, then by row; every row unless `stateful`
-  Ints written_blocks;              // the blocks of each row's span, in order, group by group
+  bool bounded = false;               // some row's prefix is an upper bound
+  std::vector<Span> spans;            // by row, if any reaches past the row's own tokens
+  std::vector<ChangedRow> changes;    // by group, then by row; every row unless `stateful`
+  Ints written_blocks;                // the blocks of each row's span, in order, group by group
+  Ints state_sources, state_targets;  // groups × B; only the state groups' parts are written
   int64_t unsynced_ids = 0;
 
   int64_t rows() const { return lengths.totals.rows; }

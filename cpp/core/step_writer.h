@@ -145,6 +145,11 @@ class StepWriter : public Columns {
         column.host_source = HostSource::BlockRows;
       } else if (!column.is_set) {
         loader.add_from_host(column, {});
+      } else if (field == Field::state_source || field == Field::state_target) {
+        const Ints& slots =
+            field == Field::state_source ? step_.state_sources : step_.state_targets;
+        const auto* const own = reinterpret_cast<const char*>(slots.data() + column.group * count);
+        loader.add_from_host(column, {own, 1, count});
       } else if (lengths.one_token_each && follows_from_inputs(field)) {
         Loader::show(column, {one_token_start(Side::Host, column.field), 1, count});
         loader.add(column, {one_token_start(Side::Device, column.field), 1, count});
@@ -197,14 +202,16 @@ class StepWriter : public Columns {
   }
 
   void resolve_on_cpu(const RowsJob& job) {
-    DerivedFields fields{{}, 0, memory_.tables, groups()};
+    DerivedFields fields{{}, 0, memory_.tables, 0};
     for (const Column& column : all) {
       if (column.field == Column::kExtra) continue;
       void*& start = fields.targets.start[column.field];
-      if (column.group == 0) start = column.device;
-      if (column.group == 1 && column.is(Field::slot_mapping)) {
-        fields.slot_stride = (column.device - static_cast<char*>(start)) / column.item_bytes;
-      }
+      if (start == nullptr) start = column.device;
+      // A field's groups lie evenly spaced, so the second one's offset is the stride.
+      const int64_t offset = (column.device - static_cast<char*>(start)) / column.item_bytes;
+      if (column.is(Field::slot_mapping) && ++fields.groups == 2) fields.slot_stride = offset;
+      if (column.is(Field::state_source) && ++fields.state_groups == 2)
+        fields.state_stride = offset;
     }
     run_resolve(job, memory_.records, fields, memory_.faults, limits.max_batch_size);
   }
@@ -287,7 +294,8 @@ class StepWriter : public Columns {
             requests.width,
             about.block_size,
             about.window,
-            about.num_blocks};
+            about.num_blocks,
+            about.is_state};
   }
 
   StepChecker checker_;

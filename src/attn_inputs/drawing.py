@@ -56,15 +56,24 @@ def _lengths(inputs: PyAttentionInputs) -> list[torch.Tensor]:
 
 def _rows(inputs: PyAttentionInputs, new: list[int], kv_lengths: list[int]) -> Table:
     tables = inputs.kv_cache_block_id_by_group or _hand_filled_tables(inputs)
+    slots = zip(inputs.state_source_by_group, inputs.state_target_by_group, strict=False)
+    state = {group: pair for group, pair in enumerate(slots) if all(x is not None for x in pair)}
     hidden = len(new) - _MAX_ROWS
     drawing = Table(box=box.SIMPLE_HEAD, caption=f"and {hidden} more rows" if hidden > 0 else None)
     for title in ("row", "cached", "new"):
         drawing.add_column(title, justify="right")
     for group in range(len(tables)):
-        drawing.add_column("blocks" if len(tables) == 1 else f"blocks of group {group}")
+        title = "blocks" if group not in state else "state"
+        drawing.add_column(title if len(tables) == 1 else f"{title} of group {group}")
     for row in range(min(len(new), _MAX_ROWS)):
         counts = map(str, (row, kv_lengths[row] - new[row], new[row]))
-        drawing.add_row(*counts, *(_blocks(table[row].tolist()) for table in tables))
+        cells = [
+            " -> ".join(str(int(slots[row])) for slots in state[group])
+            if group in state
+            else _blocks(table[row].tolist())
+            for group, table in enumerate(tables)
+        ]
+        drawing.add_row(*counts, *cells)
     return drawing
 
 

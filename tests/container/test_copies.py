@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from attn_inputs import Extra, HostDeviceTensor, InputsBuilder, PyAttentionInputs
+from attn_inputs import (
+    CacheGroup,
+    Extra,
+    HostDeviceTensor,
+    InputsBuilder,
+    PyAttentionInputs,
+    StateGroup,
+)
 from attn_inputs.testing import no_sync
 from tests.support.reference import (
     Scheduler,
@@ -63,9 +70,17 @@ def test_format_2_still_opens():
     assert (inputs.request_indices.tolist(), inputs.cache_store_writer) == ([3], "writer")
 
 
+def test_format_3_still_opens():
+    inputs = pickle.loads((Path(__file__).parent / "inputs_format_3.pickle").read_bytes())
+    assert inputs.config.groups == (CacheGroup(4, 10), StateGroup(10, every=4))
+    assert (inputs.state_source.tolist(), inputs.state_target_device.tolist()) == ([0, 5], [1, 6])
+    assert (inputs.group, inputs.slot_mapping, inputs.state_source_by_group[0]) == (1, None, None)
+    assert inputs.for_group(0).slot_mapping_device.tolist() == [28, 29, 30, 36, 37]
+
+
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="saved in format 3"):
-        PyAttentionInputs().__setstate__({"version": 3})
+    with pytest.raises(ValueError, match="saved in format 4"):
+        PyAttentionInputs().__setstate__({"version": 4})
 
 
 def test_inputs_saved_on_any_device_load_on_the_cpu(device):

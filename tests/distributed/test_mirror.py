@@ -12,6 +12,7 @@ from attn_inputs.distributed import MirroredBuilder
 from attn_inputs.schema.fields import FLAGS, SCALARS, TENSOR_NAMES
 from attn_inputs.testing import random_batch
 from tests.distributed.ranks import run_ranks
+from tests.support.state import SOURCES, Engine, assert_state, hybrid_config
 
 FORMS = [
     list,
@@ -100,6 +101,25 @@ def test_every_rank_builds_what_a_lone_builder_does(device, ranks, leader):
 @pytest.mark.gpu
 def test_a_group_with_only_nccl_serves_too():
     run_ranks(random_history, 2, "cuda", 0, backend="nccl")
+
+
+def state_history(rank, device):
+    for source in SOURCES:
+        config = hybrid_config(device)
+        alone, mirrored = Engine(config, source, 0), Engine(config, source, 0, MirroredBuilder)
+        with mirrored.builder as builder:
+            for _ in range(20):
+                _, slots, _ = alone.step()
+                for ours, theirs in zip(
+                    mirrored.device_tables or (), alone.device_tables or (), strict=True
+                ):
+                    ours.copy_(theirs)
+                assert_state(builder.receive() if rank else mirrored.step()[0], slots, ["_device"])
+            assert builder.is_leader or builder.receive() is None
+
+
+def test_every_rank_gets_the_state_slots(device):
+    run_ranks(state_history, 2, device)
 
 
 def two_groups(rank):

@@ -88,7 +88,7 @@ def upload():
     dtypes = {field.name: getattr(torch, field.dtype) for field in TENSOR_FIELDS}
     fields = {name: words.view(dtypes[name]) for name in resolve.arg_names if name in dtypes}
     for faults in None, int32s(1, 8):
-        resolution = Resolution(fields, words, faults, words, 1, 64)
+        resolution = Resolution(fields, words, faults, words, 1, 64, 1, 32)
         Upload(words, words, RingShape(2, 4, 2, 0, 1, 8), resolution)(words, True)
 
 

@@ -28,6 +28,8 @@ enum class Field {
   slot_mapping,
   kv_cache_block_id,
   kv_cache_kernel_block_id,
+  state_source,
+  state_target,
   kv_cache_layer_to_group,
   combo_position_ids,
   // END GENERATED
@@ -99,6 +101,14 @@ inline constexpr FieldInfo kFields[] = {
      {"kv_cache_kernel_block_id_by_group", "kv_cache_kernel_block_id_device_by_group"},
      4, Shape::KernelBlocks, Padding::Zero, false,
      "Block b as b·k … b·k+k−1, k = block_size / kernel_block_size; no block as 0"},
+    {{"state_source", "state_source_device"},
+     {"state_source_by_group", "state_source_device_by_group"},
+     4, Shape::Rows, Padding::Zero, true,
+     "The slot of the row's recurrent state before this step; 0 means start from zeros"},
+    {{"state_target", "state_target_device"},
+     {"state_target_by_group", "state_target_device_by_group"},
+     4, Shape::Rows, Padding::Zero, true,
+     "The slot for the row's recurrent state after this step; 0 for an empty row"},
     {{"kv_cache_layer_to_group", "kv_cache_layer_to_group_device"},
      {nullptr, nullptr},
      4, Shape::Layers, Padding::None, false,
@@ -134,11 +144,15 @@ struct PyAttentionInputs {
   HostDeviceTensor<Tensor> slot_mapping;  // T, int64
   HostDeviceTensor<Tensor> kv_cache_block_id;  // B × width, int32
   HostDeviceTensor<Tensor> kv_cache_kernel_block_id;  // B × width·k, int32
+  HostDeviceTensor<Tensor> state_source;  // B, int32
+  HostDeviceTensor<Tensor> state_target;  // B, int32
   HostDeviceTensor<Tensor> kv_cache_layer_to_group;  // layers, int32
   HostDeviceTensor<Tensor> combo_position_ids;  // any, int32
   HostDeviceList<Tensor> slot_mapping_by_group;
   HostDeviceList<Tensor> kv_cache_block_id_by_group;
   HostDeviceList<Tensor> kv_cache_kernel_block_id_by_group;
+  HostDeviceList<Tensor> state_source_by_group;
+  HostDeviceList<Tensor> state_target_by_group;
   int64_t batch_size = 0;
   int64_t total_tokens = 0;
   int64_t context_total_kv_length = 0;
@@ -179,6 +193,8 @@ struct PyAttentionInputs {
         &Self::slot_mapping,
         &Self::kv_cache_block_id,
         &Self::kv_cache_kernel_block_id,
+        &Self::state_source,
+        &Self::state_target,
         &Self::kv_cache_layer_to_group,
         &Self::combo_position_ids,
         // END GENERATED
@@ -192,6 +208,8 @@ struct PyAttentionInputs {
       case Field::slot_mapping: return slot_mapping_by_group;
       case Field::kv_cache_block_id: return kv_cache_block_id_by_group;
       case Field::kv_cache_kernel_block_id: return kv_cache_kernel_block_id_by_group;
+      case Field::state_source: return state_source_by_group;
+      case Field::state_target: return state_target_by_group;
       // END GENERATED
       default: throw std::invalid_argument("this field has no by_group lists");
     }

@@ -18,7 +18,8 @@ struct HostDeviceTensor {
 };
 
 // One tensor per cache group. Two lists, not a list of pairs, so that each side keeps its own
-// length and neither can show an entry that only the other defines.
+// length and neither can show an entry that only the other defines. An entry is undefined where its
+// group has no such field, as a state group has no `slot_mapping`.
 template <class Tensor>
 using HostDeviceList = HostDeviceTensor<std::vector<Tensor>>;
 

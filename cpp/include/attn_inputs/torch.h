@@ -50,7 +50,7 @@ inline pybind11::object to_python(PyAttentionInputs inputs) {
       if (!member.defined()) return;
       if (on_device) note_device(member);
     } else if constexpr (std::is_same_v<Member, std::vector<at::Tensor>>) {
-      if (on_device && !member.empty()) note_device(member.front());
+      if (on_device) std::for_each(member.begin(), member.end(), note_device);
     } else if constexpr (std::is_same_v<Member, pybind11::object>) {
       if (!member) return;
     }
@@ -72,7 +72,14 @@ inline PyAttentionInputs from_python(pybind11::handle object) {
   for_each_member(inputs, [&](const char* name, auto& member, bool) {
     if (bounds && needs_exact_prefix(name)) return;
     const pybind11::object value = object.attr(name);
-    if (!value.is_none()) member = value.cast<std::decay_t<decltype(member)>>();
+    using Member = std::decay_t<decltype(member)>;
+    if constexpr (std::is_same_v<Member, std::vector<at::Tensor>>) {
+      for (const pybind11::handle entry : value) {
+        member.push_back(entry.is_none() ? at::Tensor() : entry.cast<at::Tensor>());
+      }
+    } else if (!value.is_none()) {
+      member = value.cast<Member>();
+    }
   });
   return inputs;
 }

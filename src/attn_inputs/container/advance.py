@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 OWN_FIELDS = tuple(
     field
     for field in TENSOR_FIELDS
-    if field.shape in (Shape.ROWS, Shape.BOUNDS, Shape.TOKENS) and field.name != "request_indices"
+    if field.shape in (Shape.ROWS, Shape.BOUNDS, Shape.TOKENS)
+    and field.name != "request_indices"
+    and field.only_in != "state"
 )
 _NARROW = {f.name: f.shape is Shape.BOUNDS for f in OWN_FIELDS if f.dtype == "int32"}  # one more?
 _WIDE = [field.name for field in OWN_FIELDS if field.dtype == "int64" and not field.by_group]
@@ -159,6 +161,12 @@ def _check_step(inputs: "PyAttentionInputs", call: str) -> None:
         raise ValueError(
             f"{call} needs a builder's step or a graph's, and these inputs are hand-filled"
         )
+    for number, group in enumerate(inputs.config.groups if inputs.config else ()):
+        if group.kind == "state":
+            raise ValueError(
+                f"{call} can't be used, since group {number} is a StateGroup: a recurrent state"
+                " can't be rolled back by a length"
+            )
 
 
 def _check_counts(inputs: "PyAttentionInputs", name: str, counts: object) -> None:

@@ -59,16 +59,34 @@ def _scalars(inputs: "PyAttentionInputs", lengths: Lengths, has_keys: bool) -> I
             yield f"{name} is {found}, but the lengths make it {value}"
 
 
-def _slots(
-    inputs: "PyAttentionInputs", values: Values, group: int | None, lengths: Lengths
+def _shared_state(values: Values) -> Iterator[str]:
+    """No row may write a slot that another row reads or writes."""
+    for (name, group), targets in values.items():
+        if name != "state_target":
+            continue
+        sources = values.get(("state_source", group), targets).tolist()
+        rows = [(row, target) for row, target in enumerate(targets.tolist()) if target]
+        writers = {target: row for row, target in rows}
+        for row, target in rows:
+            for slot in dict.fromkeys((target, sources[row])):
+                if (writer := writers.get(slot, row)) != row:
+                    yield f"{_label(name, group)}[{writer}] is {slot}, which row {row} uses too"
+                    return
+
+
+def _from_table(
+    inputs: "PyAttentionInputs", values: Values, name: str, group: int | None, lengths: Lengths
 ) -> torch.Tensor | None:
-    """Only a config gives the block size."""
+    """A field that follows from a group's table. Only a config gives the block size."""
     table = values.get(("kv_cache_block_id", group))
     groups = inputs.config.groups if inputs.config else ()
     index = inputs.group if group is None else group
     if table is None or table.dim() != 2 or index >= len(groups):
         return None
-    return torch.from_numpy(lengths.slots(table.int(), groups[index].block_size))
+    given = table.int(), groups[index].block_size
+    return torch.from_numpy(
+        lengths.slots(*given) if name == "slot_mapping" else lengths.state(*given)[name]
+    )
 
 
 def _against(inputs: "PyAttentionInputs", values: Values, reading: Reading) -> Iterator[str]:
@@ -96,7 +114,7 @@ def _against(inputs: "PyAttentionInputs", values: Values, reading: Reading) -> I
         is_zeros = reading.queries is None and field.shape is Shape.BOUNDS and not found.any()
         if is_zeros or (field.needs_prefix and reading.keys is None):
             continue
-        slots = _slots(inputs, values, group, lengths) if name == "slot_mapping" else None
+        slots = _from_table(inputs, values, name, group, lengths) if field.only_in else None
         if (derived := expected.get(name, slots)) is not None:
             yield from _mismatch(_label(name, group), found, derived)
 
@@ -105,6 +123,7 @@ def disagreements(inputs: "PyAttentionInputs", values: Values) -> Iterator[str]:
     if problems := [*_sizes(values), *_signs(values)]:
         yield from problems
         return
+    yield from _shared_state(values)
     if inputs.is_target_verify and not inputs.is_prefill:
         yield "is_target_verify is set without is_prefill"
     if inputs.lengths_are_bounds:  # a row that the device has dropped keeps its tokens

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Inputs = TypeVar("Inputs", bound="PyAttentionInputs")
 
 # Saved inputs must open in every later release: a change here needs a migration in `restore`.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def shallow_copy(inputs: Inputs) -> Inputs:
@@ -115,8 +115,8 @@ def _device_after_loading(state: dict[str, Any]) -> torch.device:
     """`torch.load(map_location=…)` may have moved the device sides."""
     saved = torch.device(state["device"])
     for name, value in (*state["fields"].items(), *state["extras"].items()):
-        tensor = value[0] if isinstance(value, tuple) and value else value
-        if name.endswith(("_device", "_device_by_group")) and isinstance(tensor, torch.Tensor):
-            moved = tensor.device.type != saved.type or saved.index is not None
-            return tensor.device if moved else saved
+        for tensor in value if isinstance(value, tuple) else (value,):
+            if name.endswith(("_device", "_device_by_group")) and isinstance(tensor, torch.Tensor):
+                moved = tensor.device.type != saved.type or saved.index is not None
+                return tensor.device if moved else saved
     return saved

@@ -20,6 +20,8 @@ _COLUMNS = (
     "kv_lengths",
     "sequence_lengths",
     "cu_seqlens",
+    "state_source",
+    "state_target",
 )
 
 

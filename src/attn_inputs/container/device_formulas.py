@@ -73,15 +73,39 @@ def write_lengths(
 
 
 @jit()
-def _slot(place: tl.tensor, row: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """−1 where the row has no block."""
+def _block(place: tl.tensor, row: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The row's block for a position, or 0 if it has none or the position is negative."""
     ids = pointer(place + _PLACE.value.ids, tl.int32)
     size = tl.load(place + _PLACE.value.block_size).to(tl.int32)
     mask &= (position >= 0) & (position // size < tl.load(place + _PLACE.value.width))
-    block = tl.load(
-        ids + row * tl.load(place + _PLACE.value.row_stride) + position // size, mask, 0
-    )
+    return tl.load(ids + row * tl.load(place + _PLACE.value.row_stride) + position // size, mask, 0)
+
+
+@jit()
+def _slot(place: tl.tensor, row: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """−1 where the row has no block."""
+    block = _block(place, row, position, mask)
+    size = tl.load(place + _PLACE.value.block_size).to(tl.int32)
     return tl.where(block > 0, block.to(tl.int64) * size + position % size, -1)
+
+
+@jit()
+def state_positions(prefix: tl.tensor, new: tl.tensor) -> tl.tuple:
+    """The positions whose slots are a row's source and its target; negative for none."""
+    return prefix - 1, tl.where((prefix != LOST) & (new > 0), prefix + new - 1, -1)
+
+
+@jit()
+def write_state(
+    out: tl.tuple, row: tl.tensor, mask: tl.tensor, new: tl.tensor, prefix: tl.tensor
+) -> None:
+    """A row whose prefix is `LOST` gets slot 0 for both."""
+    state_source, state_target, stride, places, cache_groups, state_groups = out
+    source, target = state_positions(prefix, new)
+    for group in range(state_groups):
+        place = places + (cache_groups + group) * _PLACE.value.size
+        tl.store(state_source + group * stride + row, _block(place, row, source, mask), mask)
+        tl.store(state_target + group * stride + row, _block(place, row, target, mask), mask)
 
 
 @jit()

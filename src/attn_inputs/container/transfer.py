@@ -53,6 +53,8 @@ def _check_edits(inputs: "PyAttentionInputs") -> None:
     for number, group in enumerate(config.groups):
         of_group = inputs.for_group(number)
         check_below(of_group, "slot_mapping", group.num_blocks * group.block_size, "slots")
+        for name in ("state_source", "state_target"):
+            check_below(of_group, name, group.num_blocks, "slots")
         check_below(of_group, "kv_cache_kernel_block_id", group.num_blocks * group.split, "blocks")
     for name in ("context_total_kv_length", "max_seqlen", "max_kv_seqlen"):
         setattr(inputs, name, getattr(lengths, name))
@@ -64,7 +66,9 @@ def _send(inputs: "PyAttentionInputs", chosen: list[Place]) -> None:
         twin.data_ptr(): None for host, twin in _twins(inputs) if host is None
     }
 
-    def send(host: torch.Tensor, twin: torch.Tensor | None) -> torch.Tensor:
+    def send(host: torch.Tensor | None, twin: torch.Tensor | None) -> torch.Tensor | None:
+        if host is None:  # a list's entry for a group of the other kind
+            return twin
         taken = twin is not None and twin.numel() > 0 and twin.data_ptr() in holds
         if twin is not None and holds.get(twin.data_ptr()) is host:
             return twin
@@ -87,7 +91,8 @@ def _twins(inputs: "PyAttentionInputs") -> list[tuple[torch.Tensor | None, torch
     found: list[tuple[torch.Tensor | None, torch.Tensor]] = []
     for place in places(inputs):
         if place.is_list:
-            found += zip(chain(place.host, repeat(None)), place.device, strict=False)
+            pairs = zip(chain(place.host, repeat(None)), place.device, strict=False)
+            found += [(host, twin) for host, twin in pairs if twin is not None]
         elif place.device is not None:
             found.append((place.host, place.device))
     return found

@@ -37,7 +37,8 @@ def _entries(inputs: "PyAttentionInputs") -> Iterator[_Entry]:
             on_device = name == place.device_name
             if place.is_list:
                 for group, tensor in enumerate(side):
-                    yield _Entry(place.field, key, f"{name}[{group}]", on_device, group, tensor)
+                    if tensor is not None:
+                        yield _Entry(place.field, key, f"{name}[{group}]", on_device, group, tensor)
             elif side is not None:
                 yield _Entry(place.field, key, name, on_device, None, side)
 

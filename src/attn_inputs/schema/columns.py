@@ -89,6 +89,8 @@ def _of_field(field: TensorField, config: BatchConfig, per_token: int) -> Iterat
         yield column
         return
     for index, group in enumerate(config.groups):
+        if field.only_in not in (None, group.kind):
+            continue
         split = group.split if field.shape is Shape.KERNEL_BLOCKS else 1
         trailing = (group.blocks_for(config.max_seq_len) * split,) if field.is_table else ()
         yield replace(column, group=index, split=split, trailing=trailing)

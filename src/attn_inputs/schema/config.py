@@ -1,18 +1,19 @@
 """The limits and cache groups that size a builder's buffers."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from attn_inputs.schema.devices import default_device, parse_device
 from attn_inputs.schema.extras import Extra, Extras, ExtrasByName
-from attn_inputs.schema.fields import MAX_GROUPS
+from attn_inputs.schema.fields import MAX_GROUPS, GroupKind
 from attn_inputs.schema.model import MAX_INT32, Count, Frozen
 
 if TYPE_CHECKING:
     import torch
 
+_LONGEST = 2**30  # tokens in a request, so that a sum of two lengths fits in int32
 _DeviceName = Annotated[str, BeforeValidator(lambda device: str(parse_device(device)))]
 
 
@@ -22,6 +23,8 @@ class CacheGroup(Frozen):
     Block 0 is reserved, so requests get ids 1 to `num_blocks` − 1. `kernel_block_size` is the page
     size that the kernels see, and `window` how many tokens back the group keeps (default: all).
     """
+
+    kind: ClassVar[GroupKind] = "cache"
 
     block_size: Count
     num_blocks: Count = Field(ge=2)
@@ -58,13 +61,63 @@ class CacheGroup(Frozen):
         return self
 
 
+class StateGroup(Frozen):
+    """Recurrent layers, such as convolutions and linear attention, that share one table of slots.
+
+    A slot holds one state of fixed size. Slot 0 is reserved, so requests get 1 to `num_slots` − 1.
+    A request has one slot, or with `every` one for each so many tokens, which lets other requests
+    start from the state at the end of a prefix.
+
+    Slots are given and shown as blocks are, so the group also has the sizes of a `CacheGroup`.
+    """
+
+    kind: ClassVar[GroupKind] = "state"
+    split: ClassVar[int] = 1
+    window: ClassVar[None] = None
+
+    num_slots: Count = Field(ge=2)
+    every: Count | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, num_slots: int, every: int | None = None) -> None: ...
+
+    @property
+    def num_blocks(self) -> int:
+        return self.num_slots
+
+    @property
+    def block_size(self) -> int:
+        """The tokens that one slot serves: `every`, or as many as any request can have."""
+        return self.every or _LONGEST
+
+    @property
+    def kernel_block_size(self) -> int:
+        return self.block_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+def _class_of(group: object) -> str:
+    """A saved config has its groups as dicts."""
+    is_state = "num_slots" in group if isinstance(group, dict) else isinstance(group, StateGroup)
+    return "StateGroup" if is_state else "CacheGroup"
+
+
+Group = Annotated[
+    Annotated[CacheGroup, Tag("CacheGroup")] | Annotated[StateGroup, Tag("StateGroup")],
+    Discriminator(_class_of),
+]
+
+
 class BatchConfig(Frozen):
-    """The largest step, and the cache groups. With no group there are no cache fields."""
+    """The largest step, and the groups of layers. With no group there are no cache fields."""
 
     max_batch_size: Count
     max_tokens: Count
-    max_seq_len: Count = Field(le=2**30)  # so that a sum of two lengths fits in int32
-    groups: tuple[CacheGroup, ...] = Field(default=(), max_length=MAX_GROUPS)
+    max_seq_len: Count = Field(le=_LONGEST)
+    groups: tuple[Group, ...] = Field(default=(), max_length=MAX_GROUPS)
     device: _DeviceName = Field(default_factory=default_device)
     max_requests: Count = Field(default_factory=lambda given: given.get("max_batch_size", 1))
     layer_to_group: tuple[int, ...] | None = None
@@ -77,12 +130,16 @@ class BatchConfig(Frozen):
             max_batch_size: int,
             max_tokens: int,
             max_seq_len: int,
-            groups: Sequence[CacheGroup] = (),
+            groups: Sequence[CacheGroup | StateGroup] = (),
             device: torch.device | str | None = None,
             max_requests: int | None = None,
             layer_to_group: Sequence[int] | None = None,
             extras: Mapping[str, Extra] | None = None,
         ) -> None: ...
+
+    def groups_of(self, kind: GroupKind) -> list[int]:
+        """The numbers of the `"cache"` groups, or of the `"state"` groups."""
+        return [number for number, group in enumerate(self.groups) if group.kind == kind]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -99,7 +156,8 @@ def with_num_blocks(config: BatchConfig, group: int, num_blocks: int) -> BatchCo
     groups = list(config.groups)
     if not 0 <= group < len(groups):
         raise ValueError(f"there is no cache group {group}: the config has {len(groups)}")
-    groups[group] = groups[group].model_copy(update={"num_blocks": num_blocks})
+    name = "num_slots" if groups[group].kind == "state" else "num_blocks"
+    groups[group] = groups[group].model_copy(update={name: num_blocks})
     return checked_config(config.model_copy(update={"groups": groups}))
 
 

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Literal, get_args
 
 TYPE_NAME = "PyAttentionInputs"
+GroupKind = Literal["cache", "state"]
 
 
 class Shape(Enum):
@@ -43,6 +44,7 @@ class TensorField:
     dtype: Literal["int32", "int64"] = "int32"
     padding: Padding = Padding.ZERO
     by_group: bool = False
+    only_in: GroupKind | None = None  # in a group of the other kind it is None
     needs_prefix: bool = False  # so the host lacks it when `lengths_are_bounds`
     old_host: str | None = None
     old_device: str | None = None
@@ -68,7 +70,8 @@ class TensorField:
     @property
     def is_length(self) -> bool:
         """Whether attention's plans are made from it: the rows' lengths, and their tables."""
-        return self.is_table or (self.shape in (Shape.ROWS, Shape.BOUNDS) and self.dtype == "int32")
+        by_row = self.shape in (Shape.ROWS, Shape.BOUNDS) and not self.by_group
+        return self.is_table or (by_row and self.dtype == "int32")
 
     @property
     def list_names(self) -> tuple[str, ...]:
@@ -166,6 +169,7 @@ TENSOR_FIELDS = (
         dtype="int64",
         padding=Padding.MINUS_ONE,
         by_group=True,
+        only_in="cache",
         needs_prefix=True,
     ),
     TensorField(
@@ -182,6 +186,22 @@ TENSOR_FIELDS = (
         by_group=True,
         old_host="kv_cache_kernel_block_id_host",
         old_host_by_group="kv_cache_kernel_block_id_host_by_group",
+    ),
+    TensorField(
+        "state_source",
+        Shape.ROWS,
+        "The slot of the row's recurrent state before this step; 0 means start from zeros",
+        by_group=True,
+        only_in="state",
+        needs_prefix=True,
+    ),
+    TensorField(
+        "state_target",
+        Shape.ROWS,
+        "The slot for the row's recurrent state after this step; 0 for an empty row",
+        by_group=True,
+        only_in="state",
+        needs_prefix=True,
     ),
     TensorField(
         "kv_cache_layer_to_group",

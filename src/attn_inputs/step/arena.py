@@ -53,8 +53,8 @@ class Arena(Generic[Core]):
         self._write_constants()
         self.requests = self.whole("request_indices")
         kernel_tables = [
-            (self.whole("kv_cache_kernel_block_id", number), group.kernel_block_size)
-            for number, group in enumerate(config.groups)
+            (self.whole("kv_cache_kernel_block_id", g), config.groups[g].kernel_block_size)
+            for g in (*config.groups_of("cache"), *config.groups_of("state"))
         ]
         self.table_places = self.transport.guard(places_of(kernel_tables, self.device))
 

@@ -1,17 +1,15 @@
 """Whether a container fits a `StaticInputs`' config, and which of its views."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
 from attn_inputs._native import extremes
 from attn_inputs.container.extras import names_of_extras
 from attn_inputs.container.inputs import PyAttentionInputs
-from attn_inputs.container.lengths import has, query_lengths
-from attn_inputs.schema.columns import Column
+from attn_inputs.container.lengths import query_lengths
 from attn_inputs.schema.config import BatchConfig
 from attn_inputs.schema.extras import Extra
-from attn_inputs.schema.fields import LOOSE_FIELDS, TENSOR_FIELDS, Shape, TensorField
+from attn_inputs.schema.fields import TENSOR_FIELDS, Shape, TensorField
 
 _LAYERS = "kv_cache_layer_to_group"
 
@@ -33,23 +31,14 @@ def _layout(extra: Extra) -> tuple[object, ...]:
 class SourceChecks:
     """Refuses what would be dropped in silence, or mean something else here."""
 
-    def __init__(self, config: BatchConfig, columns: list[Column]) -> None:
+    def __init__(self, config: BatchConfig) -> None:
         self._config = self._matching = config
-        present = {column.name for column in columns if column.field}
-        absent = [f for f in TENSOR_FIELDS if f.name not in present and f.name != _LAYERS]
-        self._absent = [(name, field) for field in absent for name in field.names[:2]]
-        self._absent_loose = [pair for pair in self._absent if pair[1] in LOOSE_FIELDS]
 
     def check(self, source: PyAttentionInputs) -> None:
         config, is_hand_filled = source.config, source._buffers is None
         if config is not None and config is not self._matching:
             self._check_config(config)
             self._matching = config
-        for name, field in self._absent if is_hand_filled else self._absent_loose:
-            if getattr(source, name) is not None and has(partial(getattr, source), name):
-                hint = "StaticInputs has no buffer for it; pass combo_positions_per_token"
-                cause = hint if field.is_loose else "the config has no cache group"
-                raise ValueError(f"the source has {field.name}, but {cause}")
         longest = source.max_kv_seqlen
         if is_hand_filled:
             self._check_layers(source)
@@ -73,7 +62,7 @@ class SourceChecks:
             )
         for number, (theirs, group) in enumerate(zip(source.groups, ours.groups, strict=False)):
             same_blocks = (theirs.block_size, theirs.split) == (group.block_size, group.split)
-            if not same_blocks or theirs.num_blocks > group.num_blocks:
+            if theirs.kind != group.kind or not same_blocks or theirs.num_blocks > group.num_blocks:
                 raise ValueError(
                     f"cache group {number} is ({theirs}) in the source, but ({group}) here"
                 )

@@ -11,8 +11,10 @@ from attn_inputs.container.device_formulas import (
     ROWS,
     pointer,
     report,
+    state_positions,
     words_of,
     write_lengths,
+    write_state,
     write_tokens,
 )
 from attn_inputs.kernels.launch import Kernel, jit
@@ -158,6 +160,11 @@ def _gather_checked(
     reach = tl.minimum(reach, tl.load(rows_job + _ROWS.value.max_seq_len))
     count = tl.where((prefix != LOST) & (new > 0), (reach + size - 1) // size, 0).to(tl.int32)
     oldest = tl.maximum(prefix - window + 1, 0) // size
+    is_state = tl.load(job + _GATHER.value.is_state) != 0
+    source, target = state_positions(prefix, new)
+    source = tl.where(source < 0, -1, source // size)
+    target = tl.where(target < 0, -1, target // size)
+    count = tl.where(is_state, tl.maximum(source, target) + 1, count).to(tl.int32)
     theirs = pointer(job + _GATHER.value.requests, tl.int32)
     theirs += request * tl.load(job + _GATHER.value.request_stride)
     their_width = tl.load(job + _GATHER.value.request_width)
@@ -169,13 +176,14 @@ def _gather_checked(
     start = 0
     while start < end:
         column = start + tl.arange(0, TILE)
-        is_needed = (column >= oldest) & (column < count)
+        is_needed = tl.where(is_state, (column == source) | (column == target), column >= oldest)
+        is_needed &= column < count
         ids = tl.load(theirs + column, is_needed & (column < their_width), 0)
         is_good = (ids > 0) & (ids < num_blocks)
         fault = tl.where(
             (ids == 0) | (ids == -1), REPORT.value.missing_block, REPORT.value.bad_block
         )
-        faults = tl.maximum(faults, tl.where(is_needed & ~is_good, fault, 0))
+        faults = tl.maximum(faults, tl.where(is_needed & ~is_good & (new > 0), fault, 0))
         _show(job, row, column, tl.where(is_good, ids, 0), column < end)
         start += TILE
     tl.store(pointer(job + _GATHER.value.faults, tl.int32) + row, tl.max(faults, 0))
@@ -240,7 +248,7 @@ def run_jobs(
                 _gather(gather, index % rows, staging, TILE)
 
 
-@jit(sizes=("max_rows", "groups", "checked_groups", "slot_stride"))
+@jit(sizes=("max_rows", "checked_groups", "groups", "slot_stride", "state_groups", "state_stride"))
 def resolve(
     staging: tl.tensor,
     reports: tl.tensor,
@@ -256,10 +264,14 @@ def resolve(
     position_ids: tl.tensor,
     batch_id_per_token: tl.tensor,
     slot_mapping: tl.tensor,
+    state_source: tl.tensor,
+    state_target: tl.tensor,
     max_rows: int,
-    groups: int,
     checked_groups: int,
+    groups: int,  # cache groups
     slot_stride: int,
+    state_groups: int,
+    state_stride: int,
 ) -> None:
     """After `run_jobs`: find each row's prefix, record its length, and derive what follows."""
     job = staging + _HEADER.value.size
@@ -267,6 +279,7 @@ def resolve(
     lengths = pointer(job + _ROWS.value.records, tl.int32)
     max_requests = tl.load(job + _ROWS.value.max_requests)
     by_row = (prefix_lengths, kv_lengths, sequence_lengths, sequence_lengths_plus_1, cu_kv_seqlens)
+    state = (state_source, state_target, state_stride, places, groups, state_groups)
     if rows > 0:
         total = tl.zeros([], tl.int32)
         tl.store(cu_kv_seqlens, 0)
@@ -285,6 +298,7 @@ def resolve(
             tl.store(request_indices + row, max_requests, is_real & ~lives)
             prefix = tl.where(lives, prefix, tl.where(is_real & (new == 0), 0, LOST))
             total = write_lengths(by_row, row, row < max_rows, new, prefix, total)
+            write_state(state, row, is_real, new, prefix)
 
         tl.debug_barrier()
         by_token = (position_ids, slot_mapping, slot_stride, places, groups)
@@ -318,11 +332,12 @@ class Upload:
         jobs_kernel = Kernel(run_jobs, device, ENGINE_TABLES=checks, TILE=COPY_TILE)
         self._run_jobs = jobs_kernel.bind(programs, shape.max_copies, shape.lanes, shape.rows)
         if resolution is not None:
-            fields, reports, faults, places, groups, slot_stride = resolution
+            fields, reports, faults, places, *groups = resolution
             names = [name for name in resolve.arg_names if name in FIELD_INDEX]  # type: ignore[attr-defined]
+            checked_groups = 0 if faults is None else len(faults)
             faults = fields["kv_lengths"] if faults is None else faults  # then never read
             self._resolved = (staging, reports, faults, places, *[fields[name] for name in names])
-            scalars = (shape.rows, groups, groups * checks, slot_stride)
+            scalars = (shape.rows, checked_groups, *groups)
             self._resolve = Kernel(resolve, device, num_warps=16).bind(1, *scalars)
 
     def __call__(self, slot: torch.Tensor, resolves: bool) -> None:

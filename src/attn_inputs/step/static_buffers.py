@@ -40,7 +40,7 @@ class StaticBuffers(Arena[_native.StaticBuffers]):
         self.transport.connect()
         self.core = _native.StaticBuffers(self._setup(), ids)
         self.planning: dict[int, None] = {}  # the ids of the views' plans that hold a host plan
-        self._checks = SourceChecks(config, columns)
+        self._checks = SourceChecks(config)
         self._builder: StepBuffers | None = None  # of the last built step that was loaded
         self._records_are_in_use = False
 
@@ -174,7 +174,7 @@ def _copy_side(
         return
     if field and field.by_group:
         earlier = getattr(target, f"{side}_by_group")
-        gap = [tensor[:0]] * (column.group - len(earlier))
+        gap = [tensor[:0] if field.is_table else None] * (column.group - len(earlier))
         setattr(target, f"{side}_by_group", [*earlier, *gap, tensor[:size].clone()])
     else:
         setattr(target if field else target.extras, side, tensor[:size].clone())

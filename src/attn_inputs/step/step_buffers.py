@@ -79,6 +79,7 @@ class StepBuffers(Arena[_native.StepBuffers]):
                     g.split,
                     min(g.window or longest, longest),
                     g.blocks_for(longest),
+                    g.kind == "state",
                 )
                 for g in config.groups
             ],
@@ -104,15 +105,23 @@ class StepBuffers(Arena[_native.StepBuffers]):
             runner.reset()  # a replay would use the new ids in the old cache
 
     def _resolution(self, reports: torch.Tensor, faults: torch.Tensor | None) -> Resolution:
-        groups = len(self.config.groups)
-        fields = {
-            column.name: self.whole(column.name)
-            for column in self.columns
-            if column.field and column.group == 0
-        }
-        fields.setdefault("slot_mapping", fields["position_ids"])  # never written with no groups
-        stride = aligned(8 * self.config.max_tokens) // 8  # the groups' slots lie side by side
-        return Resolution(fields, reports, faults, self.table_places, groups, stride)
+        config = self.config
+        # With no group of their kind these are never written, and any tensor of their type serves.
+        fields = dict.fromkeys(("state_source", "state_target"), self.whole("kv_lengths"))
+        fields["slot_mapping"] = self.whole("position_ids")
+        for column in reversed(self.columns):
+            if column.field:
+                fields[column.name] = self.whole(column.name, column.group)
+        return Resolution(
+            fields,
+            reports,
+            faults,
+            self.table_places,
+            cache_groups=len(config.groups_of("cache")),
+            slot_stride=aligned(8 * config.max_tokens) // 8,
+            state_groups=len(config.groups_of("state")),
+            state_stride=aligned(4 * config.max_batch_size) // 4,
+        )
 
     def records(self) -> Records:
         return self._records

@@ -45,12 +45,14 @@ def check_memory(device: torch.device, on_device: int, on_host: int) -> None:
 class Resolution(NamedTuple):
     """What the device needs to derive a step's fields from the lengths that it has recorded."""
 
-    fields: dict[str, torch.Tensor]  # each one's column; of `slot_mapping`, group 0's
+    fields: dict[str, torch.Tensor]  # each one's column; of a field by group, the first
     reports: torch.Tensor
     faults: torch.Tensor | None  # groups × rows, if the tables are the engine's own
     table_places: torch.Tensor
-    groups: int
-    slot_stride: int
+    cache_groups: int
+    slot_stride: int  # items from one group's `slot_mapping` to the next
+    state_groups: int
+    state_stride: int  # likewise, for each of the two state fields
 
 
 class Transport:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
     from attn_inputs.container.inputs import PyAttentionInputs
-    from attn_inputs.schema.config import BatchConfig, CacheGroup
+    from attn_inputs.schema.config import BatchConfig, Group
     from attn_inputs.step.builder import InputsBuilder
 
 _MAX_DRAFT = 8
@@ -85,7 +85,7 @@ def first_visible(prefix: int, window: int | None) -> int:
     return 0 if window is None else max(prefix - window + 1, 0)
 
 
-def _table(batch: Batch, group: CacheGroup, rng: Random) -> list[list[int]]:
+def _table(batch: Batch, group: Group, rng: Random) -> list[list[int]]:
     spans = [
         (first_visible(prefix, group.window) // group.block_size, group.blocks_for(prefix + new))
         for new, prefix in zip(batch.input_lengths, batch.prefix_lengths, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from attn_inputs.backends import KVCache
-from attn_inputs.schema.config import CacheGroup
+from attn_inputs.schema.config import Group
 from attn_inputs.testing.cases import Case
 from attn_inputs.testing.random_batches import Batch, first_visible
 from attn_inputs.testing.reference import dense_attention, mla_entries, quantised
@@ -30,7 +30,7 @@ class StepData:
 def make_step(
     case: Case,
     batch: Batch,
-    group: CacheGroup | None,
+    group: Group | None,
     dtype: torch.dtype,
     device: torch.device,
     generator: torch.Generator,
@@ -107,7 +107,7 @@ def _among_nans(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([others, x, others], 1).chunk(3, 1)[1]
 
 
-def _slots(batch: Batch, group: CacheGroup) -> tuple[dict[int, int], dict[int, int]]:
+def _slots(batch: Batch, group: Group) -> tuple[dict[int, int], dict[int, int]]:
     """From packed key to cache slot: for the cached keys in view, and for the new ones."""
     old: dict[int, int] = {}
     new: dict[int, int] = {}
@@ -122,7 +122,7 @@ def _slots(batch: Batch, group: CacheGroup) -> tuple[dict[int, int], dict[int, i
     return old, new
 
 
-def _cache(packed: torch.Tensor, slots: dict[int, int], group: CacheGroup) -> torch.Tensor:
+def _cache(packed: torch.Tensor, slots: dict[int, int], group: Group) -> torch.Tensor:
     cache = packed.new_empty(group.num_blocks * group.block_size, *packed.shape[1:])
     cache.view(torch.uint8).fill_(_NAN_BYTE)[list(slots.values())] = packed.view(torch.uint8)[
         list(slots)

@@ -38,11 +38,11 @@ def with_groups(
             f"num_blocks has {len(counts)} entries, but the model adds a cache group for each of "
             f"the windows {windows}"
         )
-    groups = [
+    added = [
         CacheGroup(block_size=block_size, num_blocks=count, window=window)
         for count, window in zip(counts, windows, strict=True)
     ]
-    groups = [*limits.groups, *groups]
+    groups = [*limits.groups, *added]
     layer_to_group = [(given + windows).index(window) for window in layer_windows]
     return BatchConfig(**{**dict(limits), "groups": groups, "layer_to_group": layer_to_group})
 
