@@ -115,6 +115,11 @@ class Settings(BaseModel):
                 "cache groups"
             )
         group = groups[number]
+        if group.kind == "state":
+            raise ValueError(
+                f"the layer's cache is in group {number}, which is a StateGroup and holds no keys;"
+                " pass group= with the number of a CacheGroup"
+            )
         pages, page_size = cache[0].shape[:2]
         if page_size != group.kernel_block_size:
             raise ValueError(
