@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from attn_inputs.runner import GraphRunner as GraphRunner
     from attn_inputs.schema.config import BatchConfig as BatchConfig
     from attn_inputs.schema.config import CacheGroup as CacheGroup
+    from attn_inputs.schema.config import StateGroup as StateGroup
     from attn_inputs.schema.extras import Extra as Extra
     from attn_inputs.step.builder import InputsBuilder as InputsBuilder
     from attn_inputs.step.static import StaticInputs as StaticInputs
@@ -49,6 +50,7 @@ else:
         "PlacementError": "_native",
         "PyAttentionInputs": "_core",
         "RefusedRowsError": "_native",
+        "StateGroup": "schema.config",
         "StaticInputs": "step.static",
         "attention_mask": "backends.mask",
         "get_cmake_dir": "headers",
