@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 EXTENSION_SOURCES := CMakeLists.txt $(shell find cpp -type f)
 
-.PHONY: demo test check generate bench test-install test-sanitized
+.PHONY: demo test check generate bench test-install test-sanitized wheels
 
 demo: $(INSTALLED)
 	$(BIN)/attn-inputs demo $(ARGS)
@@ -30,6 +30,9 @@ test-install: $(INSTALLED)
 
 test-sanitized: $(INSTALLED)
 	tools/sanitized.sh $(BIN)/python $(ARGS)
+
+wheels:
+	$(PYTHON) -m tools.wheels $(ARGS)
 
 # torch goes in first and pinned: left to resolve a range, pip takes the newest CUDA build.
 $(VENV)/.torch:
