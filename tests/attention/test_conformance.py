@@ -13,8 +13,14 @@ gpu = pytest.mark.gpu
 TARGETS = [("sdpa", "cpu"), *(pytest.param(backend, "cuda", marks=gpu) for backend in BACKENDS)]
 REFUSALS = {
     "triton": {"head size 320"},
-    "flashinfer": {"head size 80", "head size 320", "encoder window"},
-    "varlen": {"head size 320", "soft cap"},
+    "flashinfer": {
+        *("head size 80", "head size 320", "encoder window", "absorbed MLA, window and LSE"),
+        *(name for name, case in CASES.items() if case.cache_format == "mla_fp8"),
+    },
+    "varlen": {
+        *("head size 320", "head size 512"),
+        *(name for name, case in CASES.items() if case.softcap or case.is_mla),
+    },
 }
 
 

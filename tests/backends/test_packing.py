@@ -93,10 +93,13 @@ def test_hand_filled_lengths_are_checked_before_a_kernel_trusts_them(field, valu
     ("backend", "name", "dtype", "message"),
     [
         ("varlen", "soft cap", torch.float16, "no soft cap"),
+        ("varlen", "absorbed MLA", torch.float16, "no absorbed MLA"),
         ("varlen", "head size 320", torch.float16, "up to 256, not 320"),
         ("varlen", "prefill", torch.float32, "16-bit floats, not torch.float32"),
         ("varlen", "prefill", torch.float16, "needs a CUDA device"),
         ("flashinfer", "encoder window", torch.float16, "no window on a non-causal layer"),
+        ("flashinfer", "absorbed MLA, window and LSE", torch.float16, "no window for absorbed"),
+        ("flashinfer", "absorbed MLA, 656 bytes", torch.float16, "656-byte format"),
         ("flashinfer", "head size 80", torch.float16, "not keys of 80 with values of 80"),
         ("flashinfer", "prefill", torch.float32, "16-bit floats, not torch.float32"),
         ("flashinfer", "prefill", torch.float16, "needs a CUDA device"),

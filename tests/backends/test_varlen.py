@@ -20,6 +20,7 @@ def paged_calls(monkeypatch):
     ):
         # With no `num_splits`, newer releases may take cuDNN.
         assert paging.pop("num_splits", None) == (0 if "num_splits" in varlen._PARAMETERS else None)
+        return_aux = paging.pop("return_aux", None)
         assert len(cu_q) - 1 <= varlen._MAX_ROWS
         calls.append(bool(paging))
         queries, keys = cu_q.diff(), paging.get("seqused_k", cu_k.diff())
@@ -32,13 +33,15 @@ def paged_calls(monkeypatch):
             k, v = (x[cu_k[0] : cu_k[-1]] for x in (k, v))
         left, right = window_size
         output = torch.full_like(q, torch.nan)
-        output[cu_q[0] : cu_q[-1]] = dense_attention(
+        lse = torch.full(q.shape[1::-1], torch.nan)  # heads × tokens
+        output[cu_q[0] : cu_q[-1]], lse.T[cu_q[0] : cu_q[-1]] = dense_attention(
             *(q[cu_q[0] : cu_q[-1]], k, v, queries, keys - queries),
             scale=scale,
             causal=right == 0,
             window=None if left < 0 else left + 1,
+            return_lse=True,
         )
-        return output
+        return (output, lse) if return_aux and return_aux.lse else output
 
     monkeypatch.setattr(varlen, "varlen_attn", stand_in)
     monkeypatch.setattr(varlen, "check_flash_tensors", lambda *_: None)
@@ -53,6 +56,8 @@ def paged_calls(monkeypatch):
         ("decode, replayed", 512, True),
         ("window 16", 256, False),
         ("chunks", 16, False),
+        ("sinks, replayed", 256, True),
+        ("fp8 cache, read-only, sinks and LSE", 256, False),
     ],
 )
 def test_pages_are_read_in_place_where_the_kernel_can(name, page_size, in_place, paged_calls):
@@ -69,7 +74,7 @@ def test_head_sizes_are_padded_to_one_that_the_kernel_has(case):
 
 
 @pytest.mark.usefixtures("paged_calls")
-@pytest.mark.parametrize("name", ["mixed, replayed", "window 16", "cacheless prefixes"])
+@pytest.mark.parametrize("name", ["LSE, replayed", "window 16", "cacheless prefixes"])
 def test_more_rows_than_the_kernel_takes_go_in_several_calls(name, monkeypatch):
     monkeypatch.setattr(varlen, "_MAX_ROWS", 2)
     check_case("varlen", CASES[name], dtype=torch.float16, page_size=256)

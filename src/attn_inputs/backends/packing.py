@@ -39,9 +39,9 @@ def has_one_query_a_row(inputs: PyAttentionInputs) -> bool:
 
 
 def has_aligned_vectors(tensor: Tensor) -> bool:
-    """Whether each head of a 16-bit tensor is contiguous and starts on a 16-byte boundary."""
+    """Whether each head is contiguous and starts on a 16-byte boundary."""
     *outer, inner = tensor.stride()
-    return inner == 1 and not tensor.data_ptr() % 16 and not math.gcd(*outer) % 8
+    return inner == 1 and not math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.itemsize) % 16
 
 
 def with_aligned_vectors(tensor: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def visible_lengths(
 
 
 class Packed(NamedTuple):
-    k: Tensor  # keys × kv_heads × width; both have the same strides
+    k: Tensor  # keys × kv_heads × width, in the queries' dtype; both have the same strides
     v: Tensor
     cu_kv_seqlens_device: Tensor
 
@@ -82,18 +82,20 @@ class Packer:
             PAGE=spec.page_size or 0,
         )
 
-    def __call__(self, k: Tensor, v: Tensor, inputs: PyAttentionInputs) -> Packed:
+    def __call__(
+        self, k: Tensor, v: Tensor, inputs: PyAttentionInputs, kv_scales: Tensor | None = None
+    ) -> Packed:
         heads = self._spec.num_kv_heads
         table, table_strides, limit = key_source(k, inputs)
         held = k.shape[0] * (self._spec.page_size or 1)
         spans, capacity = inputs.planned((self, limit, held), lambda x: self._plan(x, limit, held))
         rows = spans.shape[1] - 1
-        packed = k.new_empty((capacity, heads, sum(self._widths)))
+        packed = k.new_empty((capacity, heads, sum(self._widths)), dtype=self._spec.dtype)
         # Rows may be very unequal, so even a large batch gives each several lanes.
         lanes = min(max(_PROGRAMS // (rows * heads), 8), inputs.max_kv_seqlen // _KEYS_PER_COPY + 1)
         strides = ((0, *k.stride())[-4:], (0, *v.stride())[-4:], table_strides)
         launch = self._gather.bind(rows * heads * lanes, *strides, k.shape[0] - 1, lanes)
-        launch(k, v, table, spans, packed)
+        launch(k, v, table, spans, spans if kv_scales is None else kv_scales, packed)
         keys, values = packed.split_with_sizes(self._widths, 2)
         return Packed(keys, values, spans[0])
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_inputs.backends.flashinfer import kernels
+from attn_inputs.backends.flashinfer.mla import MlaPlan
 from attn_inputs.backends.flashinfer.plan import Keys, Plan
 from attn_inputs.backends.packing import (
     check_flash_tensors,
@@ -12,37 +13,64 @@ from attn_inputs.backends.packing import (
     shared_packer,
     with_aligned_vectors,
 )
-from attn_inputs.backends.protocol import AttentionSpec, KVCache, UnsupportedError
+from attn_inputs.backends.protocol import BASIC_FEATURES, AttentionSpec, KVCache, UnsupportedError
+from attn_inputs.backends.sinks import add_sinks
 from attn_inputs.backends.triton.kernel import key_source
 from attn_inputs.container.inputs import PyAttentionInputs
 
 _LONG_PROMPT = 64  # mean query tokens a row from which Hopper's kernel is the faster
-_MAX_TABLE_TOKENS = (1 << 31) - 1  # the kernels count the table's slots in 32 bits
 
 
 class FlashInferBackend:
     """Reads keys and values in place if their strides are equal, and a packed copy otherwise."""
 
+    features = BASIC_FEATURES | {"sinks", "lse", "read_only", "fp8_cache", "mla"}
+
     def __init__(self, spec: AttentionSpec) -> None:
         _check(spec)
         self._spec = spec
-        self._has_hopper_kernel = kernels.has_hopper_kernel(spec)
-        self._pack = shared_packer(spec, spec.head_dim, spec.v_head_dim)
+        self._has_hopper_kernel = (
+            kernels.is_hopper(spec.device)
+            and spec.window is None  # it reads whole tiles at the edge, where values may be NaN
+            and spec.head_dim == spec.v_head_dim <= 256
+            and spec.cache_format == "plain"
+        )
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, inputs: PyAttentionInputs, cache: KVCache | None
-    ) -> Tensor:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        inputs: PyAttentionInputs,
+        cache: KVCache | None,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor | None]:
         k, v = cache or (k, v)
-        tokens, rows = q.shape[0], inputs.batch_size
+        if self._spec.is_mla:
+            table = inputs.kv_cache_kernel_block_id_device
+            settings = (kernels.shared_mla_module(self._spec), len(q), len(table), table.shape[1])
+            out, lse = inputs.planned(settings, MlaPlan(*settings)).run(q, k, table.contiguous())
+        else:
+            out, lse = self._attend(q, k, v, inputs, kv_scales)
+        if sinks is not None and lse is not None:
+            out, lse = add_sinks(out, lse, sinks)
+        return (out, lse) if self._spec.lse else out
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, inputs: PyAttentionInputs, kv_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        spec, tokens, rows = self._spec, q.shape[0], inputs.batch_size
         table, _, key_limit = key_source(k, inputs)
-        keys = Keys.GIVEN if cache is None else Keys.PAGED
+        keys = Keys.GIVEN if spec.page_size is None else Keys.PAGED
         if (
             k.stride() != v.stride()
             or not has_aligned_vectors(k)
             or v.data_ptr() % 16
-            or (cache is not None and rows * key_limit > _MAX_TABLE_TOKENS)
+            or (keys is Keys.PAGED and rows * key_limit > kernels.MAX_TABLE_TOKENS)
         ):
-            keys, (k, v, _) = Keys.COPIED, self._pack(k, v, inputs)
+            pack = shared_packer(spec, spec.head_dim, spec.v_head_dim)
+            keys, (k, v, _), kv_scales = Keys.COPIED, pack(k, v, inputs, kv_scales), None
         if keys is Keys.PAGED:
             pages = table.contiguous()
         else:
@@ -51,8 +79,15 @@ class FlashInferBackend:
 
         hopper = self._has_hopper_kernel and tokens >= _LONG_PROMPT * rows
         shape = kernels.Shape(rows, tokens, k.shape[1], has_one_query_a_row(inputs))
-        settings = (kernels.shared_module(self._spec, hopper), shape, keys, key_limit)
-        return inputs.planned(settings, Plan(*settings)).run(with_aligned_vectors(q), k, v, pages)
+        settings = (kernels.shared_module(spec, k.dtype, hopper), shape, keys, key_limit)
+        plan = inputs.planned(settings, Plan(*settings))
+        if kv_scales is None:
+            return plan.run(with_aligned_vectors(q), k, v, pages)
+        # The kernel takes scales from the host, so the queries and the output are scaled instead.
+        # As slices they keep float32; a tensor with no dimension would be rounded to q's type.
+        scaled = torch.mul(q, kv_scales[:1], out=q.new_empty(q.shape))
+        out, lse = plan.run(scaled, k, v, pages)
+        return out.mul_(kv_scales[1:]), lse
 
 
 def _as_pages(packed: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -64,10 +99,12 @@ def _as_pages(packed: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def _check(spec: AttentionSpec) -> None:
     if spec.window is not None and not spec.causal:
         raise UnsupportedError("the flashinfer backend has no window on a non-causal layer")
-    if (spec.head_dim, spec.v_head_dim) not in kernels.HEAD_SIZES:
+    if spec.window is not None and spec.is_mla:
+        raise UnsupportedError("the flashinfer backend has no window for absorbed MLA")
+    if not spec.is_mla and (spec.head_dim, spec.v_head_dim) not in kernels.HEAD_SIZES:
         raise UnsupportedError(
-            "the flashinfer backend takes head sizes 64, 128 and 256, or keys of 192 with values "
-            f"of 128; not keys of {spec.head_dim} with values of {spec.v_head_dim}"
+            "the flashinfer backend takes head sizes 64, 128, 256 and 512, or keys of 192 with "
+            f"values of 128; not keys of {spec.head_dim} with values of {spec.v_head_dim}"
         )
     check_flash_tensors("flashinfer", spec)
     kernels.check_installed()

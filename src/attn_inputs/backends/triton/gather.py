@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from attn_inputs.backends.triton.kernel import load_pages, load_vectors
+from attn_inputs.kernels.float8 import from_float8
 from attn_inputs.kernels.launch import await_previous_kernel, jit
 
 
@@ -13,6 +14,7 @@ def gather(
     v: tl.tensor,
     table: tl.tensor,
     spans: tl.tensor,  # 2 × (rows + 1): where each row starts in `packed`, and in its source
+    scales: tl.tensor,  # of float8 keys and values; otherwise unread
     packed: tl.tensor,  # keys × HEADS × (K_WIDTH + V_WIDTH)
     k_strides: tl.tuple,  # page, entry, head, dim
     v_strides: tl.tuple,
@@ -26,6 +28,7 @@ def gather(
     V_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
+    HAS_FLOAT8: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_previous_kernel(OVERLAP)
@@ -46,19 +49,25 @@ def gather(
         targets = packed + cells * (K_WIDTH + V_WIDTH)
         k_vectors = k + pages * k_strides[0] + entries * k_strides[1] + head * k_strides[2]
         v_vectors = v + pages * v_strides[0] + entries * v_strides[1] + head * v_strides[2]
-        _copy(k_vectors, k_strides[3], targets, live, K_DIM, K_WIDTH)
-        _copy(v_vectors, v_strides[3], targets + K_WIDTH, live, V_DIM, V_WIDTH)
+        _copy(k_vectors, k_strides[3], scales, targets, live, K_DIM, K_WIDTH, HAS_FLOAT8)
+        _copy(
+            v_vectors, v_strides[3], scales + 1, targets + K_WIDTH, live, V_DIM, V_WIDTH, HAS_FLOAT8
+        )
 
 
 @jit()
 def _copy(
     sources: tl.tensor,
     stride: tl.tensor,
+    scale: tl.tensor,
     targets: tl.tensor,
     live: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    HAS_FLOAT8: tl.constexpr,
 ) -> None:
     dims = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     values = load_vectors(sources, live, stride, 0, triton.next_power_of_2(WIDTH), DIM)
+    if values.dtype == tl.uint8:
+        values = from_float8(values, HAS_FLOAT8) * tl.load(scale)
     tl.store(targets[:, None] + dims, values, live[:, None] & (dims < WIDTH))
