@@ -158,13 +158,15 @@ class BlockStore {
       if (row.owner) continue;
       (row.owner = spare_row(group))->clear();
     }
-    for (size_t i = 0; i < ids.size(); ++i) {
-      const int32_t request = request_indices[one_for_all ? 0 : i];
-      KeptRow& row = requests(group_index)[request].now;
-      if (row.blocks.count == group.width) continue;
-      row.owner->push_back(ids[i]);
-      row.blocks = {row.owner->data(), row.blocks.count + 1};
-      mark_changed(group_index, request);
+    const size_t each = one_for_all ? ids.size() : 1;
+    for (size_t i = 0; i < request_indices.size(); ++i) {
+      KeptRow& row = requests(group_index)[request_indices[i]].now;
+      const auto count =
+          static_cast<int32_t>(std::min<size_t>(each, group.width - row.blocks.count));
+      if (count == 0) continue;
+      row.owner->insert(row.owner->end(), ids.begin() + i, ids.begin() + i + count);
+      row.blocks = {row.owner->data(), row.blocks.count + count};
+      mark_changed(group_index, request_indices[i]);
     }
   }
 

@@ -16,8 +16,15 @@ struct Strided {
 
 // Copies host values into rows of `width` items, with 0 after each, and returns where they lie.
 inline Strided pack(const Strided& values, int64_t item_bytes, char* out, int64_t width) {
-  run_copy({values.data, out, item_bytes, values.rows, values.columns, values.row_stride,
-            values.column_stride, width, values.rows, width, 0, false});
+  const bool is_dense =
+      values.column_stride == 1 && values.row_stride == width && values.columns == width;
+  if (is_dense && values.rows > 1 &&
+      width > 0) {  // one long copy needn't read the lines that it overwrites
+    std::memmove(out, values.data, values.rows * width * item_bytes);
+  } else {
+    run_copy({values.data, out, item_bytes, values.rows, values.columns, values.row_stride,
+              values.column_stride, width, values.rows, width, 0, false});
+  }
   return {out, values.rows, width, width};
 }
 
