@@ -183,19 +183,31 @@ inline py::object sibling(py::handle self, Arguments arguments) {
   return made;
 }
 
-// (step) makes a hand-filled container the next decode of `step`.
-inline py::object follow(py::handle self, Arguments arguments) {
-  Container &inputs = container_of(self), &before = container_of(arguments[0]);
-  if (inputs.buffers || !before.buffers) refuse("only hand-filled inputs can follow a step");
-  const Fields own = inputs.fields;
+// (device sides by name, each group's slots) gives the next decode of this step, which shares its
+// tables. The caller sets the scalars.
+inline py::object follower(py::handle self, Arguments arguments) {
+  const Container& before = container_of(self);
+  if (!before.buffers) refuse("hand-filled inputs have no next decode");
+  const py::dict sides = borrow(arguments[0]);
+  py::object made = ContainerObject::make(Py_TYPE(self.ptr()));
+  Container& inputs = container_of(made);
   inputs.attach(before.kind, before.owner, before.buffers_object, *before.buffers, before.phase,
                 before.totals);
-  inputs.fields = own;
-  for (const auto& one : Fields::carried()) inputs.fields.*one.member = before.fields.*one.member;
   inputs.step = before.step;
   inputs.group = before.group;
   inputs.derived = true;
-  return py::none();
+
+  Fields& fields = inputs.fields;
+  fields.is_prefill = fields.is_target_verify = false;
+  fields.is_cuda_graph = before.fields.is_cuda_graph;
+  fields.is_s_padded = before.fields.is_s_padded;
+  for (const auto& one : Fields::carried()) fields.*one.member = before.fields.*one.member;
+  for (int index = 0; index < kFieldCount; ++index) {
+    PyObject* const side = PyDict_GetItemString(sides.ptr(), kFields[index].name.host);
+    fields.pair(static_cast<Field>(index)).device = borrow(side);
+  }
+  fields.slot_mapping_by_group.device = py::handle(arguments[1]).cast<std::vector<py::object>>();
+  return made;
 }
 
 // What a plan was made from: see `container/plans.py`. None if a length was written in place.
@@ -277,7 +289,7 @@ inline void bind_container(py::module_& module) {
   }
   add_fast_method<set_origin, 4>(type, "_set_origin");
   add_fast_method<sibling, 2>(type, "_sibling");
-  add_fast_method<follow, 1>(type, "_follow");
+  add_fast_method<follower, 2>(type, "_follower");
   add_fast_method<moment, 0>(type, "_moment");
   module.def("check_side", &check_side, "device"_a, "name"_a, "on_device"_a, "tensor"_a);
   bind_extras(module);

@@ -24,7 +24,8 @@ OWN_FIELDS = tuple(
     and field.name != "request_indices"
     and field.only_in != "state"
 )
-_NARROW = {f.name: f.shape is Shape.BOUNDS for f in OWN_FIELDS if f.dtype == "int32"}  # one more?
+_NARROW = [f.name for f in OWN_FIELDS if f.dtype == "int32" and f.shape is not Shape.BOUNDS]
+_BOUNDS = [field.name for field in OWN_FIELDS if field.shape is Shape.BOUNDS]
 _WIDE = [field.name for field in OWN_FIELDS if field.dtype == "int64" and not field.by_group]
 _ALIGNMENT = 32  # items, so that every field starts on 128 bytes
 _COUNT_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -58,11 +59,11 @@ def reject(inputs: "PyAttentionInputs", counts: Tensor, recorded: Tensor | None 
     _check_step(inputs, "reject")
     if inputs._is_derived:
         raise ValueError("a next_decode records nothing; call reject on the step that it follows")
-    _check_counts(inputs, "counts", counts)
-    if len(counts) and inputs.request_indices_device is None:
+    rows = _check_counts(inputs, "counts", counts)
+    if rows and inputs.request_indices_device is None:
         raise ValueError("reject needs a step with request_indices, under which lengths are kept")
     step = _rows(inputs, recorded)
-    if len(counts):
+    if rows:
         formulas_for(inputs.device).reject(*step, counts)
 
 
@@ -77,14 +78,9 @@ def next_decode(
     step = _rows(inputs, recorded)
     fields, slots = _derive(step, rejected, inputs._buffers.table_places, groups, longest)
 
-    result = type(inputs)(inputs.device)
-    result.slot_mapping_device_by_group = slots
-    for name, tensor in fields.items():
-        setattr(result, f"{name}_device", tensor)
+    result = inputs._follower(fields, slots)
     for name in SCALARS:
         setattr(result, name, scalar_after(inputs, name, 1))
-    result.is_cuda_graph, result.is_s_padded = inputs.is_cuda_graph, inputs.is_s_padded
-    result._follow(inputs)
     watch_lengths(result, fields["kv_lengths"])
     return result
 
@@ -139,18 +135,25 @@ def _derive(
     step: Sequence[Tensor], counts: Tensor | None, places: Tensor, groups: int, max_seq_len: int
 ) -> tuple[dict[str, Tensor], Sequence[Tensor]]:
     """Each plain field, and each group's slots. Those of one dtype share a version counter."""
+    if torch.is_inference_mode_enabled():  # whose tensors have none
+        with torch.inference_mode(False):
+            return _derive(step, counts, places, groups, max_seq_len)
     rows, device = step[-1].shape[0], step[-1].device
     stride = (rows // _ALIGNMENT + 1) * _ALIGNMENT
 
-    def allocate(dtype: torch.dtype, sizes: list[int]) -> Sequence[Tensor]:
-        memory = torch.empty(len(sizes) * stride, dtype=dtype, device=device)
-        return memory.split_with_sizes([n for size in sizes for n in (size, stride - size)])[::2]
+    def cut(memory: Tensor, first: int, count: int, size: int) -> Sequence[Tensor]:
+        return memory.as_strided((count, size), (stride, 1), first * stride).unbind()
 
-    with torch.inference_mode(False):
-        narrow = allocate(torch.int32, [rows + more for more in _NARROW.values()])
-        wide = allocate(torch.int64, [rows] * (len(_WIDE) + max(groups, 1)))
-    fields = dict(zip((*_NARROW, *_WIDE), (*narrow, *wide), strict=False))
-    slots = wide[len(_WIDE) :]
+    narrow_count, wide_count = len(_NARROW) + len(_BOUNDS), len(_WIDE) + max(groups, 1)
+    narrow = torch.empty(narrow_count * stride, dtype=torch.int32, device=device)
+    wide = torch.empty(wide_count * stride, dtype=torch.int64, device=device)
+    parts = (
+        *cut(narrow, 0, len(_NARROW), rows),
+        *cut(narrow, len(_NARROW), len(_BOUNDS), rows + 1),
+        *cut(wide, 0, wide_count, rows),
+    )
+    fields = dict(zip((*_NARROW, *_BOUNDS, *_WIDE), parts, strict=False))
+    slots = parts[len(fields) :]
     outputs = fields | {"slot_mapping": slots[0]}
     formulas_for(device).next_decode(step, counts, outputs, places, groups, max_seq_len, stride)
     return fields, slots[:groups]
@@ -169,7 +172,8 @@ def _check_step(inputs: "PyAttentionInputs", call: str) -> None:
             )
 
 
-def _check_counts(inputs: "PyAttentionInputs", name: str, counts: object) -> None:
+def _check_counts(inputs: "PyAttentionInputs", name: str, counts: object) -> int:
+    """Returns the step's rows."""
     if not isinstance(counts, Tensor) or counts.dtype not in _COUNT_TYPES:
         found = counts.dtype if isinstance(counts, Tensor) else type(counts).__name__
         raise TypeError(f"{name} must be a device tensor of integers, not {found}")
@@ -177,5 +181,6 @@ def _check_counts(inputs: "PyAttentionInputs", name: str, counts: object) -> Non
         raise _native.PlacementError(
             f"{name} is on {counts.device}, but the step is on {inputs.device}"
         )
-    if counts.shape != (rows := len(inputs.kv_lengths_device),):
+    if counts.shape != (rows := inputs.kv_lengths_device.numel(),):
         raise ValueError(f"{name} has shape {list(counts.shape)}, but the step has {rows} rows")
+    return rows

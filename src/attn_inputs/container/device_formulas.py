@@ -6,7 +6,7 @@ Each kernel is one program: sums run over all rows, and a record is read before 
 
 from collections import namedtuple
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_inputs import _native
-from attn_inputs.kernels.launch import Kernel, jit
+from attn_inputs.kernels.launch import Kernel, Launch, jit
 from attn_inputs.schema.fields import FIELD_INDEX
 
 
@@ -229,10 +229,15 @@ def _kernel(function: Any, device: torch.device, count_type: torch.dtype) -> Ker
     return Kernel(function, device, num_warps=8)
 
 
+@lru_cache(maxsize=1024)  # binding costs as much as a launch
+def _launch(function: Any, device: torch.device, count_type: torch.dtype, *scalars: int) -> Launch:
+    return _kernel(function, device, count_type).bind(1, *scalars)
+
+
 def reject(*tensors: Tensor) -> None:
     lengths, counts = tensors[0], tensors[-1]
-    kernel = _kernel(reject_kernel, counts.device, counts.dtype)
-    kernel.bind(1, len(counts), counts.stride(0), len(lengths) - 1)(*tensors)
+    scalars = counts.numel(), counts.stride(0), lengths.numel() - 1
+    _launch(reject_kernel, counts.device, counts.dtype, *scalars)(*tensors)
 
 
 def next_decode(
@@ -242,10 +247,10 @@ def next_decode(
     places: Tensor,
     *scalars: int,
 ) -> None:
-    lengths, requests, rows = step[0], step[2], len(step[-1])
+    lengths, requests, rows = step[0], step[2], step[-1].numel()
     stride, counts = (-1, requests) if counts is None else (counts.stride(0), counts)
-    kernel = _kernel(next_decode_kernel, counts.device, counts.dtype)
-    launch = kernel.bind(1, rows, stride, len(lengths) - 1, *scalars)
+    scalars = (rows, stride, lengths.numel() - 1, *scalars)
+    launch = _launch(next_decode_kernel, counts.device, counts.dtype, *scalars)
     launch(*step, counts, places, *[outputs[name] for name in _OUTPUTS])
 
 
