@@ -12,28 +12,45 @@ inline Owner owner_of(py::handle object) {
   return {object.inc_ref().ptr(), [](void* held) { Py_DECREF(static_cast<PyObject*>(held)); }};
 }
 
-// The three driver calls of a step, made without torch in between.
+// The CUDA driver's calls that a step makes without torch in between. Each returns 0 or an error.
 struct Driver {
-  using Addresses = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, std::vector<uintptr_t>>;
+  using Addresses = std::map<std::string, uintptr_t>;  // from `compat.driver_addresses`
 
-  explicit Driver(const Addresses& found)
-      : launch_graph(reinterpret_cast<decltype(launch_graph)>(std::get<0>(found))),
-        capture_info(reinterpret_cast<decltype(capture_info)>(std::get<1>(found))),
-        current_context(reinterpret_cast<decltype(current_context)>(std::get<2>(found))),
-        context(std::get<3>(found)),
-        graphs(std::get<4>(found)) {}
+  explicit Driver(const Addresses& found) : context_(found.at("context")) {
+    const auto take = [&](auto& function, const char* name) {
+      function = reinterpret_cast<std::decay_t<decltype(function)>>(found.at(name));
+    };
+    take(launch_graph, "cuGraphLaunch");
+    take(copy_to_host, "cuMemcpyDtoHAsync_v2");
+    take(record_event, "cuEventRecord");
+    take(capture_info_, "cuStreamGetCaptureInfo_v2");
+    take(current_context_, "cuCtxGetCurrent");
+  }
 
   // False on a new thread, or while another GPU is the current one.
   bool usable() const {
     uintptr_t current = 0;
-    return current_context(&current) == 0 && current == context;
+    return current_context_(&current) == 0 && current == context_;
+  }
+
+  // 0 outside a capture, and `Link::kUnknownCapture` if the driver won't say.
+  int64_t capture_id(void* stream) const {
+    int status = 0;
+    uint64_t id = 0;
+    if (capture_info_(stream, &status, &id, nullptr, nullptr, nullptr) != 0) {
+      return Link::kUnknownCapture;
+    }
+    return status == 0 ? 0 : static_cast<int64_t>(id + 1);
   }
 
   int (*launch_graph)(uintptr_t graph, void* stream);
-  int (*capture_info)(void* stream, int* status, uint64_t* id, void*, void*, void*);
-  int (*current_context)(uintptr_t* context);
-  uintptr_t context;
-  std::vector<uintptr_t> graphs;
+  int (*copy_to_host)(void* host, const void* device, size_t bytes, void* stream);
+  int (*record_event)(uintptr_t event, void* stream);
+
+ private:
+  int (*capture_info_)(void* stream, int* status, uint64_t* id, void*, void*, void*);
+  int (*current_context_)(uintptr_t* context);
+  uintptr_t context_;
 };
 
 // `step/link.py` gives these. They are called only off the fast path.
@@ -41,6 +58,7 @@ struct LinkCalls {
   py::object launch, capturing, add_reader, take_over, drain, idle;
   py::object current_stream;  // None for torch's
   std::optional<Driver::Addresses> driver;
+  std::vector<uintptr_t> graphs;  // for the driver
 };
 
 class TorchLink : public Link {
@@ -55,20 +73,15 @@ class TorchLink : public Link {
 
   void launch(int64_t slot, bool resolves, void* stream) override {
     const int64_t graph = 2 * slot + resolves;
-    if (driver_ && driver_->usable() &&
-        driver_->launch_graph(driver_->graphs[graph], stream) == 0) {
+    if (driver_ && driver_->usable() && driver_->launch_graph(calls_.graphs[graph], stream) == 0) {
       return;
     }
     calls_.launch(graph);  // torch can, or raises the driver's error in its usual words
   }
 
   int64_t capture_id(void* stream) override {
-    int status = 0;
-    uint64_t id = 0;
-    if (driver_ && driver_->capture_info(stream, &status, &id, nullptr, nullptr, nullptr) == 0) {
-      return status == 0 ? 0 : static_cast<int64_t>(id + 1);
-    }
-    return calls_.capturing().cast<bool>() ? kUnknownCapture : 0;
+    const int64_t id = driver_ ? driver_->capture_id(stream) : kUnknownCapture;
+    return id != kUnknownCapture || calls_.capturing().cast<bool>() ? id : 0;
   }
 
   void add_reader() override { calls_.add_reader(); }
@@ -124,9 +137,10 @@ inline void bind_ring(py::module_& module) {
 
   using Call = py::object;
   py::class_<LinkCalls>(module, "Link")
-      .def(py::init<Call, Call, Call, Call, Call, Call, Call, std::optional<Driver::Addresses>>(),
+      .def(py::init<Call, Call, Call, Call, Call, Call, Call, std::optional<Driver::Addresses>,
+                    std::vector<uintptr_t>>(),
            "launch"_a, "capturing"_a, "add_reader"_a, "take_over"_a, "drain"_a, "idle"_a,
-           "current_stream"_a, "driver"_a);
+           "current_stream"_a, "driver"_a, "graphs"_a);
   py::class_<Ring, std::shared_ptr<Ring>>(module, "Ring")
       .def(py::init(&make_ring), "slots"_a, "staging"_a, "acknowledged"_a, "max_copies"_a,
            "max_gathers"_a, "link"_a)

@@ -2,6 +2,7 @@
 #include "builder.h"
 #include "container_type.h"
 #include "formulas.h"
+#include "mailbox.h"
 #include "static.h"
 #include "tensors.h"
 
@@ -45,4 +46,5 @@ PYBIND11_MODULE(_native, module) {
   bind_static(module);
   bind_tensors(module);
   bind_formulas(module);
+  bind_mailbox(module);
 }

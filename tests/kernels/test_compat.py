@@ -1,6 +1,6 @@
 """The private calls. `compiled_checks.py` has `load_binary`, and the tests of compiled caches in
 `tests/attention` and `tests/ops` have `mend_inductor_views`; `test_compiled_speculation.py` has
-`graph_break`, `test_downloads.py` `copy_to_host`, and `test_packed_model.py`
+`graph_break`, and `test_packed_model.py`
 `without_recompile_limit`."""
 
 import ctypes
@@ -133,7 +133,8 @@ def test_the_driver_launches_a_graph():
     total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         total += 1
-    launch, _, _, context, (executable,) = compat.graph_driver([graph])
+    driver, executable = compat.driver_addresses(), graph.raw_cuda_graph_exec()
+    launch, context = driver["cuGraphLaunch"], driver["context"]
     call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(launch)
     assert (call(executable, torch.cuda.current_stream().cuda_stream), total.item()) == (0, 1)
     assert context

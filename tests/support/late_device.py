@@ -58,6 +58,7 @@ class QueuedLink:
             idle=self.idle,
             current_stream=lambda: id(self.stream),
             driver=None,
+            graphs=[],
         )
 
     def launch(self, graph):

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 
+from attn_inputs import _native
 from attn_inputs.kernels import compat
 from attn_inputs.kernels.graphs import is_capturing
 
@@ -50,12 +51,15 @@ class _Mailbox:
     It is never freed and its copies run in order, so it can be reused before the last has run.
     """
 
-    __slots__ = ("address", "event", "idle", "memory", "stream")
+    __slots__ = ("event", "idle", "post", "read")
 
-    def __init__(self, idle: list["_Mailbox"]) -> None:
-        self.idle, self.stream, self.event = idle, torch.cuda.current_stream(), torch.cuda.Event()
-        self.memory = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-        self.address = self.memory.data_ptr()
+    def __init__(self, idle: list["_Mailbox"], stream: int) -> None:
+        self.idle, self.event = idle, torch.cuda.Event()
+        self.event.record()  # which makes the driver's event, and this thread's context current
+        memory = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        driver = compat.driver_addresses() or {}
+        core = _native.Mailbox(memory, self.event.cuda_event, stream, driver)
+        self.post, self.read = core.post, core.read
 
 
 # By device and stream: all the mailboxes, and the idle ones.
@@ -66,33 +70,23 @@ _mailboxes: defaultdict[tuple[int, int], tuple[list[_Mailbox], list[_Mailbox]]] 
 
 def _post(source: torch.Tensor) -> _Mailbox | None:
     """Start the copy of a small, plain CUDA tensor. Any other is left to torch."""
-    if not (
-        type(source) is torch.Tensor
-        and source.dtype in _PLAIN_TYPES
-        and source.layout is torch.strided
-        and source.is_contiguous()
-        and not (source.is_neg() or source.is_nested)
-        and 0 < (size := source.nbytes) <= _MAILBOX_BYTES
-        and (device := source.get_device()) == compat.current_device()
-        and (copy := compat.copy_to_host())
-        and not compat.dispatch_modes()
-    ):
+    is_plain = type(source) is torch.Tensor and source.dtype in _PLAIN_TYPES and not source.is_neg()
+    if not is_plain or compat.dispatch_modes():
         return None
+    device = source.get_device()
     stream = compat.raw_stream(device)
-    if stream and torch.cuda.is_current_stream_capturing():  # the default can't be captured
-        return None
     made, idle = _mailboxes[device, stream]
     try:
         mailbox = idle.pop()
     except IndexError:
-        if len(made) >= _MAILBOXES_A_STREAM:
+        is_usable = device == compat.current_device() and not torch.version.hip
+        if not is_usable or len(made) >= _MAILBOXES_A_STREAM or is_capturing(source.device):
             return None
-        made.append(mailbox := _Mailbox(idle))
-    if copy(mailbox.address, source.data_ptr(), size, stream):  # as on a thread with no context
-        idle.append(mailbox)
-        return None
-    mailbox.event.record(mailbox.stream)
-    return mailbox
+        made.append(mailbox := _Mailbox(idle, stream))
+    if mailbox.post(source):
+        return mailbox
+    idle.append(mailbox)
+    return None
 
 
 class Download:
@@ -116,8 +110,8 @@ class Download:
     def wait(self) -> torch.Tensor:
         if self._mailbox is not None:
             self._mailbox.event.synchronize()
-            size = self._shape.numel() * self._dtype.itemsize
-            self._host = self._mailbox.memory[:size].view(self._dtype).view(self._shape).clone()
+            self._host = torch.empty(self._shape, dtype=self._dtype, device="cpu")
+            self._mailbox.read(self._host)
         elif self._event is not None:
             self._event.synchronize()
         if self._host.is_inference():

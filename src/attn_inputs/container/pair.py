@@ -28,8 +28,9 @@ class HostDeviceTensor:
     def __init__(self, host: "ForHost | None" = None, device: "ForDevice | None" = None) -> None:
         self._download: Download | None = None
         self._host: Any = None
-        self._set_host(host)
-        self._set_device(device)
+        self._device = None if device is None else _tensor("device", device)
+        if host is not None:
+            self._set_host(host)
 
     def _get_host(self) -> Any:
         if self._download is not None:

@@ -202,19 +202,6 @@ def without_recompile_limit() -> AbstractContextManager[None]:
     return patch
 
 
-@cache
-def copy_to_host() -> Callable[[int, int, int, int], int] | None:
-    """The driver's `(host address, device address, bytes, stream)`, which returns 0 or an error.
-
-    It takes a fraction of the host time of torch's asynchronous copy. ROCm goes through torch.
-    """
-    if torch.version.hip:
-        return None
-    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyDtoHAsync_v2
-    copy.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_void_p
-    return copy
-
-
 def graph_break(message: str) -> None:
     """Only while compiling. With `fullgraph=True`, the compiler's error shows the message."""
     torch._dynamo.graph_break(msg=message)
@@ -247,19 +234,16 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
-def graph_driver(graphs: list[torch.cuda.CUDAGraph]) -> tuple[int, int, int, int, list[int]] | None:
-    """What `Driver` in `link.h` needs to launch graphs without torch. ROCm goes through torch."""
+def driver_addresses() -> dict[str, int] | None:
+    """The current context and the functions of `Driver` in `link.h`. ROCm goes through torch."""
     if torch.version.hip:
         return None
-    cuda = ctypes.CDLL("libcuda.so.1")
-    context = ctypes.c_void_p()
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     cuda.cuCtxGetCurrent(ctypes.byref(context))
-    launch, capture_info, current = (
-        ctypes.cast(function, ctypes.c_void_p).value or 0
-        for function in (cuda.cuGraphLaunch, cuda.cuStreamGetCaptureInfo_v2, cuda.cuCtxGetCurrent)
-    )
-    executables = [graph.raw_cuda_graph_exec() for graph in graphs]
-    return launch, capture_info, current, context.value or 0, executables
+    names = ["cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuEventRecord"]
+    names += ["cuStreamGetCaptureInfo_v2", "cuCtxGetCurrent"]
+    found = {name: ctypes.cast(getattr(cuda, name), ctypes.c_void_p) for name in names}
+    return {name: address.value or 0 for name, address in {**found, "context": context}.items()}
 
 
 # How often a tensor has been written in place, as autograd counts it; and a way to count a write.

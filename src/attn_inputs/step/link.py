@@ -41,7 +41,7 @@ class CudaLink:
             for graph in self._graphs:
                 graph.replay()  # a graph's first launch is slow
             self._drain()  # before the host writes a slot
-            driver = compat.graph_driver(self._graphs)
+            driver = compat.driver_addresses()
         return _native.Link(
             launch=self._launch,
             capturing=self._capturing,
@@ -51,6 +51,7 @@ class CudaLink:
             idle=self._idle,
             current_stream=None,
             driver=driver,
+            graphs=[graph.raw_cuda_graph_exec() for graph in self._graphs] if driver else [],
         )
 
     def _launch(self, graph: int) -> None:
