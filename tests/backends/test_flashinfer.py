@@ -82,9 +82,12 @@ class TestOnTheGpu:
     def test_bfloat16(self, name):
         check_case("flashinfer", CASES[name], dtype=torch.bfloat16)
 
+    @pytest.mark.parametrize("name", ["LSE, replayed", "fp8 cache", "fp8 cache, replayed"])
     @pytest.mark.parametrize(("keys", "values"), sorted(kernels.HEAD_SIZES))
-    def test_a_float8_cache_at_every_head_size(self, keys, values):
-        check_case("flashinfer", replace(CASES["fp8 cache"], head_dim=keys, v_head_dim=values))
+    def test_every_head_size_with_each_size_of_tile(self, keys, values, name):
+        steps = (*CASES[name].steps, Batch("prefill", [150], [300]))
+        case = replace(CASES[name], steps=steps, head_dim=keys, v_head_dim=values, window=400)
+        check_case("flashinfer", case)
 
     @pytest.mark.parametrize(
         ("tokens", "entry", "message"),

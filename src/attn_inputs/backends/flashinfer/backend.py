@@ -67,6 +67,7 @@ class FlashInferBackend:
             k.stride() != v.stride()
             or not has_aligned_vectors(k)
             or v.data_ptr() % 16
+            or (kv_scales is not None and spec.head_dim != spec.v_head_dim)  # untried in place
             or (keys is Keys.PAGED and rows * key_limit > kernels.MAX_TABLE_TOKENS)
         ):
             pack = shared_packer(spec, spec.head_dim, spec.v_head_dim)
