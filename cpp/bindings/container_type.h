@@ -283,9 +283,16 @@ inline void bind_container(py::module_& module) {
   const py::handle type(reinterpret_cast<PyObject*>(ContainerObject::base_type));
   add_field_properties(type);
   int index = 0;
-  for (const char* name : {"device", "config", "group", "kind", "extras", "_token", "_buffers",
-                           "_plans", "_sent", "_is_whole", "_is_derived"}) {
-    type.attr(name) = make_property<get_member, set_member>(py::int_(index++), "");
+  const auto add = [&](const char* name, const char* doc) {
+    type.attr(name) = make_property<get_member, set_member>(py::int_(index++), doc);
+  };
+  add("device", "Where the device sides are");
+  add("config", "The `BatchConfig` of the step, or None if it was filled by hand from the start");
+  add("group", "The group whose slots and tables the plain fields show; see `for_group`");
+  add("kind", "One of \"built\", \"captured\" and \"hand_filled\"");
+  add("extras", "The engine's own fields, as `extras.NAME` and `extras.NAME_device`");
+  for (const char* name : {"_token", "_buffers", "_plans", "_sent", "_is_whole", "_is_derived"}) {
+    add(name, "");
   }
   add_fast_method<set_origin, 4>(type, "_set_origin");
   add_fast_method<sibling, 2>(type, "_sibling");

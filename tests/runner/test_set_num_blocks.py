@@ -12,6 +12,7 @@ from attn_inputs import (
     GraphRunner,
     InputsBuilder,
     RefusedRowsError,
+    StateGroup,
     StaticInputs,
 )
 from attn_inputs.testing import dense_attention
@@ -72,6 +73,13 @@ def test_every_check_of_ids_follows():
     with pytest.raises(ValueError, match=r"num_blocks=100000.* in the source"):
         StaticInputs(before.config).copy_from(inputs)
     StaticInputs(builder.config).copy_from(inputs)
+
+
+def test_a_state_group_gains_slots():
+    builder = InputsBuilder(BatchConfig(2, 8, 8, [StateGroup(2, every=4)], "cpu"))
+    builder.set_num_blocks(70)
+    assert builder.config.groups == (StateGroup(70, every=4),)
+    assert builder.decode([4], block_ids=[[1, 69]]).state_target.tolist() == [69]
 
 
 def test_the_device_checks_an_engines_tables_against_it(device):

@@ -12,7 +12,7 @@ from attn_inputs.backends.protocol import (
     UnsupportedError,
 )
 
-# A backend's name, which is also its module's, and its class.
+#: A backend's name, which is also its module's, and its class.
 BACKENDS = {
     "sdpa": "SdpaBackend",
     "triton": "TritonBackend",

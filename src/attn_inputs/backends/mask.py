@@ -16,7 +16,7 @@ def attention_mask(
     """The step's block-diagonal mask, True where a query sees a key. It is made with no sync.
 
     Returns a `total_tokens` × `context_total_kv_length` bool tensor on the inputs' device. Keys
-    are packed as `cu_kv_seqlens` says. For `input_lengths=[2, 1]` and `prefix_lengths=[0, 2]`:
+    are packed as `cu_kv_seqlens` says. For `input_lengths=[2, 1]` and `prefix_lengths=[0, 2]`::
 
         1 0 0 0 0
         1 1 0 0 0

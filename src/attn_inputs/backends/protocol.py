@@ -13,11 +13,11 @@ from attn_inputs.backends.window import Reach
 if TYPE_CHECKING:
     from attn_inputs.container.inputs import PyAttentionInputs
 
-# Keys and values, each pages × page_size × kv_heads × dim, at any strides.
+#: Keys and values, each pages × page_size × kv_heads × dim, at any strides.
 KVCache: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 CacheFormat: TypeAlias = Literal["plain", "fp8_cache", "mla", "mla_fp8"]
 
-# What a backend can declare, and the words that refuse it.
+#: What a backend can declare, and the words that refuse it.
 FEATURES = {
     "window": "window",
     "softcap": "soft cap",
@@ -29,7 +29,7 @@ FEATURES = {
     "mla": "absorbed MLA",
     "mla_fp8": "absorbed MLA over the 656-byte format",
 }
-# Those of a backend that declares none.
+#: Those of a backend that declares none.
 BASIC_FEATURES = frozenset({"window", "softcap", "non_causal"})
 
 
@@ -50,19 +50,21 @@ class AttentionSpec:
     causal: bool
     window: int | None
     softcap: float | None
-    dtype: torch.dtype  # of q, k, v, the output and a cache that isn't quantised
+    dtype: torch.dtype  #: Of q, k, v, the output and a cache that isn't quantised
     device: torch.device
-    page_size: int | None  # the cache's kernel block size; None when there is no cache
+    page_size: int | None  #: The cache's kernel block size; None when there is no cache
     sinks: bool = False
     lse: bool = False
     cache_format: CacheFormat = "plain"
 
     @property
     def reach(self) -> Reach:
+        """How far a query sees to its left and right, from `causal` and `window`."""
         return Reach.of(self.causal, self.window)
 
     @property
     def is_mla(self) -> bool:
+        """Whether the layer is an `MLAAttention`."""
         return self.cache_format in ("mla", "mla_fp8")
 
     @property

@@ -55,8 +55,8 @@ class HostDeviceTensor:
         host: SidedField[HostTensor]
         device: SidedField[DeviceTensor]
     else:
-        host = property(_get_host, _set_host)
-        device = property(_get_device, _set_device)
+        host = property(_get_host, _set_host, doc="The host side or None. It waits for a download.")
+        device = property(_get_device, _set_device, doc="The device side, or None.")
 
     def upload(self, to: torch.device | str | None = None) -> "DeviceTensor | Any":
         """Enqueue a copy of the host side to the device, and return the device side."""

@@ -43,6 +43,9 @@ class MirroredBuilder(InputsBuilder):
         block_tables: This rank's own, as for `InputsBuilder`. All ranks pass some, or none does.
         leader: A rank within `group`.
         timeout: How long a rank waits for another before it raises `RankError`.
+
+    Attributes:
+        is_leader: Whether this rank is the one that schedules.
     """
 
     blocks: JournaledBlocks

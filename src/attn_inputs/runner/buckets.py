@@ -28,18 +28,22 @@ class Bucket(tuple[Any, ...]):
 
     @property
     def phase(self) -> PhaseName:
+        """One of `"decode"`, `"prefill"` or `"target_verify"`."""
         return cast(PhaseName, self[0])
 
     @property
     def batch_size(self) -> int:
+        """The rows that a step is padded to."""
         return cast(int, self[1])
 
     @property
     def total_tokens(self) -> int:
+        """The tokens that a step is padded to."""
         return cast(int, self[2])
 
     @property
     def verify_length(self) -> int | None:
+        """The tokens in every real row, or None if rows may differ."""
         return self[3] if len(self) > 3 else None
 
     def __getnewargs__(self) -> tuple[Any, ...]:

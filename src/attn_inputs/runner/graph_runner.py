@@ -37,6 +37,9 @@ class GraphRunner(Generic[Output]):
         copy_outputs: If false the results are views, good until the next `run`.
         verify_length: Adds a bucket for each batch size, for verify steps with exactly this many
             tokens in every row.
+
+    Attributes:
+        stats: Its `RunnerStats`.
     """
 
     def __init__(

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class RunnerStats:
-    hits: int = 0  # steps replayed
-    eager: int = 0  # steps that fitted no bucket
-    captures: int = 0
-    real_tokens: int = 0  # of the replayed steps
-    bucket_tokens: int = 0
+    """A `GraphRunner`'s `stats`."""
+
+    hits: int = 0  #: Steps that were replayed.
+    eager: int = 0  #: Steps that fitted no bucket.
+    captures: int = 0  #: Graphs that were captured.
+    real_tokens: int = 0  #: The tokens of the replayed steps.
+    bucket_tokens: int = 0  #: The same, with their padding.
 
     @property
     def padding_waste(self) -> float:

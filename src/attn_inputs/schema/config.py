@@ -20,8 +20,11 @@ _DeviceName = Annotated[str, BeforeValidator(lambda device: str(parse_device(dev
 class CacheGroup(Frozen):
     """Layers that share one block table.
 
-    Block 0 is reserved, so requests get ids 1 to `num_blocks` − 1. `kernel_block_size` is the page
-    size that the kernels see, and `window` how many tokens back the group keeps (default: all).
+    Args:
+        block_size: The tokens in a block.
+        num_blocks: The blocks in the cache. Block 0 is reserved, so requests get one fewer.
+        kernel_block_size: The page size that kernels see. It divides `block_size`, its default.
+        window: How many tokens back the group keeps, the query included. By default, all.
     """
 
     kind: ClassVar[GroupKind] = "cache"
@@ -47,6 +50,7 @@ class CacheGroup(Frozen):
         return self.block_size // self.kernel_block_size
 
     def blocks_for(self, tokens: int) -> int:
+        """The entries that so many tokens take in a request's row of the table."""
         return -(-tokens // self.block_size)
 
     @model_validator(mode="after")
@@ -84,18 +88,21 @@ class StateGroup(Frozen):
 
     @property
     def num_blocks(self) -> int:
+        """The same as `num_slots`."""
         return self.num_slots
 
     @property
     def block_size(self) -> int:
-        """The tokens that one slot serves: `every`, or as many as any request can have."""
+        """The tokens that one slot serves, which is `every`, or as many as any request can have."""
         return self.every or _LONGEST
 
     @property
     def kernel_block_size(self) -> int:
+        """The same as `block_size`."""
         return self.block_size
 
     def blocks_for(self, tokens: int) -> int:
+        """The entries that so many tokens take in a request's row of the table."""
         return -(-tokens // self.block_size)
 
 
@@ -112,7 +119,18 @@ Group = Annotated[
 
 
 class BatchConfig(Frozen):
-    """The largest step, and the groups of layers. With no group there are no cache fields."""
+    """The largest step, and the groups of layers.
+
+    Args:
+        max_batch_size: The most rows in a step.
+        max_tokens: The most new tokens in a step, over all its rows.
+        max_seq_len: The most tokens in a request, cached and new.
+        groups: `CacheGroup`s and `StateGroup`s. With none there are no cache fields.
+        device: "cpu", "cuda" or "cuda:N". By default, CUDA if there is one.
+        max_requests: Request indices run below this. By default, `max_batch_size`.
+        layer_to_group: Each layer's group, which steps show as `kv_cache_layer_to_group`.
+        extras: The engine's own fields, each an `Extra`, by name.
+    """
 
     max_batch_size: Count
     max_tokens: Count

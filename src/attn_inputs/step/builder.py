@@ -62,15 +62,12 @@ class InputsBuilder:
     >>> builder.prefill([3, 2], [0, 16], block_ids=[[7], [2, 9]]).slot_mapping
     tensor([112, 113, 114, 144, 145])
 
-    Each of the three calls also takes:
-        extras: Values for the config's extras, by name.
-        unconfirmed: How many tokens of each prefix may have been rejected on the device; one
-            integer, or one a row.
-        lookahead: How many more tokens each row must have blocks for, as `next_decode` needs.
-
     Args:
         block_tables: For an engine that keeps its tables on the device: an int32 tensor for each
             group, with a row for each request. Steps read them in place of `blocks`.
+
+    Attributes:
+        blocks: The `Blocks` that each request owns.
     """
 
     def __init__(
@@ -83,10 +80,12 @@ class InputsBuilder:
 
     @property
     def config(self) -> BatchConfig:
+        """The config that it was made with, or the one that `set_num_blocks` has made of it."""
         return self._buffers.config
 
     @property
     def device(self) -> torch.device:
+        """Where the device sides are."""
         return self._buffers.device
 
     def set_num_blocks(self, num_blocks: SupportsIndex, group: SupportsIndex = 0) -> None:
@@ -120,7 +119,21 @@ class InputsBuilder:
         unconfirmed: Integers | SupportsIndex = 0,
         lookahead: SupportsIndex = 0,
     ) -> PyAttentionInputs:
-        """Prompts, chunks, and batches that mix them with decoding or verifying rows."""
+        """Prompts, chunks, and batches that mix them with decoding or verifying rows.
+
+        Integers may come as lists, ranges, numpy arrays or host tensors.
+
+        Args:
+            input_lengths: Each row's new tokens.
+            prefix_lengths: Each row's tokens that are cached already. By default, none.
+            request_indices: Each row's request, whose blocks come from `blocks`.
+            block_ids: Or each row's blocks, if the config has one group.
+            block_ids_by_group: Or such a table for each group.
+            extras: Values for the config's extras, by name. One that is left out is all padding.
+            unconfirmed: How many tokens of each prefix may have been rejected on the device; one
+                integer, or one a row.
+            lookahead: How many more tokens each row must have blocks for, as `next_decode` needs.
+        """
         return self._build(
             self._buffers, _PREFILL, input_lengths, prefix_lengths, request_indices,
             block_ids, block_ids_by_group, extras, unconfirmed, lookahead,
@@ -137,7 +150,7 @@ class InputsBuilder:
         unconfirmed: Integers | SupportsIndex = 0,
         lookahead: SupportsIndex = 0,
     ) -> PyAttentionInputs:
-        """One new token a row, after its `prefix_lengths` cached ones."""
+        """One new token a row, after its `prefix_lengths` cached ones. Else as `prefill`."""
         return self._build(
             self._buffers, _DECODE, None, prefix_lengths, request_indices,
             block_ids, block_ids_by_group, extras, unconfirmed, lookahead,
@@ -155,7 +168,7 @@ class InputsBuilder:
         unconfirmed: Integers | SupportsIndex = 0,
         lookahead: SupportsIndex = 0,
     ) -> PyAttentionInputs:
-        """A step that checks speculated tokens. It sets `is_prefill` too."""
+        """A step that checks speculated tokens. It is a `prefill` with `is_target_verify` set."""
         return self._build(
             self._buffers, _TARGET_VERIFY, input_lengths, prefix_lengths, request_indices,
             block_ids, block_ids_by_group, extras, unconfirmed, lookahead,

@@ -44,6 +44,7 @@ class StaticInputs:
 
     @property
     def config(self) -> BatchConfig:
+        """The config that sizes its buffers, and that a source must fit."""
         return self._buffers.config
 
     def view(

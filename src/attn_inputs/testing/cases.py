@@ -22,20 +22,21 @@ class Case:
     sinks: bool = False
     lse: bool = False
     cached: bool = True
-    # Either of MLA's formats makes the layer an `MLAAttention`, whose sizes are fixed.
+    #: Either of MLA's formats makes the layer an `MLAAttention`, whose sizes are fixed.
     cache_format: CacheFormat = "plain"
-    # The cache holds the new tokens already, and k and v are None.
+    #: The cache holds the new tokens already, and k and v are None.
     read_only: bool = False
     pages_per_block: int = 1
-    # Heads come before tokens in the cache, and q, k and v are slices of wider projections.
+    #: Heads come before tokens in the cache, and q, k and v are slices of wider projections.
     strided: bool = False
-    # The steps go through a `GraphRunner`.
+    #: The steps go through a `GraphRunner`.
     replayed: bool = False
-    # On a GPU the steps are run again while it is held back, and the first may not sync.
+    #: On a GPU the steps are run again while it is held back, and the first may not sync.
     queued: bool = False
 
     @property
     def is_mla(self) -> bool:
+        """Whether the layer is an `MLAAttention`."""
         return self.cache_format in ("mla", "mla_fp8")
 
 
@@ -112,6 +113,7 @@ _EAGER_ONLY = {
     ),
 }
 
+#: Every `Case` that `check_backend` runs by default, by name.
 CASES = {
     **_EAGER,
     **_EAGER_ONLY,

@@ -25,8 +25,10 @@ _Results: TypeAlias = tuple[torch.Tensor, ...]  # the output, and the LSE if the
 
 @dataclass(frozen=True)
 class Report:
-    passed: list[str] = field(default_factory=list)
-    refused: dict[str, str] = field(default_factory=dict)  # a case, and the backend's reason
+    """What `check_backend` found."""
+
+    passed: list[str] = field(default_factory=list)  #: The cases' names.
+    refused: dict[str, str] = field(default_factory=dict)  #: Each case, and the backend's reason.
 
 
 def check_backend(

@@ -29,6 +29,7 @@ class Batch:
     block_ids_by_group: Sequence[Sequence[Sequence[int]]] = ()
 
     def build(self, builder: InputsBuilder) -> PyAttentionInputs:
+        """Make this the builder's next step."""
         tables = self.block_ids_by_group or None
         if self.phase == "decode":
             return builder.decode(self.prefix_lengths, block_ids_by_group=tables)
