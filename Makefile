@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 EXTENSION_SOURCES := CMakeLists.txt $(shell find cpp -type f)
 
-.PHONY: demo test check generate bench test-install test-sanitized wheels
+.PHONY: demo test check docs generate bench test-install test-sanitized wheels
 
 demo: $(INSTALLED)
 	$(BIN)/attn-inputs demo $(ARGS)
@@ -17,6 +17,11 @@ check: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site . build/docs
+	@echo "Open build/docs/index.html"
 
 generate: $(INSTALLED)
 	$(BIN)/python -m tools.generate
