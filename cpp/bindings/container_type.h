@@ -2,6 +2,7 @@
 // pybind11 instance costs a tenth of a step.
 #pragma once
 
+#include "groups.h"
 #include "properties.h"
 
 namespace attn_inputs::bindings {
@@ -159,28 +160,15 @@ inline py::object set_origin(py::handle self, Arguments arguments) {
   return py::none();
 }
 
-// (group, for_attention) gives a shallow copy that shares the step's plans. None keeps the group
-// with the plain fields that were assigned for it.
-inline py::object sibling(py::handle self, Arguments arguments) {
-  Container& inputs = container_of(self);
-  if (inputs.buffers && !inputs.plans) inputs.plans = py::dict();
-  py::object made = ContainerObject::make(Py_TYPE(self.ptr()));
-  Container& other = container_of(made) = inputs;
-  other.token = py::object();
-  other.for_attention |= arguments[1] == Py_True;
-  if (arguments[0] == Py_None) return made;
-  inputs.check_current("for_group");
-  other.group = py::cast<uint16_t>(py::handle(arguments[0]));
-  for (int index = 0; index < kFieldCount; ++index) {
-    for (const Side side : {Side::Host, Side::Device}) {
-      const auto field = static_cast<Field>(index);
-      if (!info(field).by_group()) continue;
-      if (other.group != inputs.group || !other.fields.list(field).on(side).empty()) {
-        other.fields.pair(field).on(side) = py::object();
-      }
-    }
-  }
+// (for_attention) gives a sibling, which with True shows the columns that only backends see.
+inline py::object call_sibling(py::handle self, Arguments arguments) {
+  py::object made = sibling_of(self);
+  container_of(made).for_attention |= arguments[0] == Py_True;
   return made;
+}
+
+inline py::object call_switched(py::handle self, Arguments arguments) {
+  return switched(self, read_integer(arguments[0], "group"));
 }
 
 // (device sides by name, each group's slots) gives the next decode of this step, which shares its
@@ -295,7 +283,8 @@ inline void bind_container(py::module_& module) {
     add(name, "");
   }
   add_fast_method<set_origin, 4>(type, "_set_origin");
-  add_fast_method<sibling, 2>(type, "_sibling");
+  add_fast_method<call_sibling, 1>(type, "_sibling");
+  add_fast_method<call_switched, 1>(type, "_switched");
   add_fast_method<follower, 2>(type, "_follower");
   add_fast_method<moment, 0>(type, "_moment");
   module.def("check_side", &check_side, "device"_a, "name"_a, "on_device"_a, "tensor"_a);

@@ -134,6 +134,34 @@ inline void* current_stream(dl::Device device) {
   return stream;
 }
 
+// A tensor like `form` but for its first size, over memory that `owner` keeps alive.
+inline py::object import_tensor(dl::Tensor form, int64_t length, std::shared_ptr<void> owner) {
+  struct Imported {
+    dl::Managed managed;
+    std::shared_ptr<void> owner;
+    std::vector<int64_t> sizes;  // the shape, then the strides
+  };
+  auto* const made = new Imported{{1, 0}, std::move(owner), {form.shape, form.shape + form.rank}};
+  made->sizes[0] = length;
+  made->sizes.insert(made->sizes.end(), form.strides, form.strides + form.rank);
+  form.shape = made->sizes.data(), form.strides = form.shape + form.rank, form.byte_offset = 0;
+  made->managed.tensor = form;
+  made->managed.context = made;
+  made->managed.deleter = [](dl::Managed* self) { delete static_cast<Imported*>(self->context); };
+  void* object = nullptr;
+  if (exchange->import_owning(&made->managed, &object) != 0) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
+}
+
+template <class Integer>
+py::object host_tensor(std::vector<Integer> values) {
+  const auto owner = std::make_shared<std::vector<Integer>>(std::move(values));
+  int64_t length = static_cast<int64_t>(owner->size()), stride = 1;
+  const dl::Dtype dtype{dl::kInt, 8 * sizeof(Integer), 1};
+  char* const data = reinterpret_cast<char*>(owner->data());
+  return import_tensor({data, {}, 1, dtype, &length, &stride}, length, owner);
+}
+
 // Shares a tensor's memory. Its views have storages of their own, so nothing done to one can
 // move or free the memory, and they may outlive everything else.
 class Memory {
@@ -157,24 +185,9 @@ class Memory {
   }
 
   // A contiguous view at `start`, like `form` but for its first size.
-  py::object view(char* start, int64_t length, const dl::Tensor& form) const {
-    struct View {
-      dl::Managed managed;
-      std::shared_ptr<dl::Managed> owner;
-      std::vector<int64_t> shape;
-    };
-    auto* view =
-        new View{{1, 0, nullptr, nullptr, 0}, owner_, {form.shape, form.shape + form.rank}};
-    view->shape[0] = length;
-    view->managed.context = view;
-    view->managed.deleter = [](dl::Managed* self) { delete static_cast<View*>(self->context); };
-    view->shape.insert(view->shape.end(), form.strides, form.strides + form.rank);
-    int64_t* const shape = view->shape.data();
-    view->managed.tensor = {start,      tensor().device, form.rank,
-                            form.dtype, shape,           shape + form.rank};
-    void* object = nullptr;
-    if (exchange->import_owning(&view->managed, &object) != 0) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
+  py::object view(char* start, int64_t length, dl::Tensor form) const {
+    form.data = start, form.device = tensor().device;
+    return import_tensor(form, length, owner_);
   }
 
  private:

@@ -287,4 +287,29 @@ inline void read_table(py::handle table, int64_t rows, Argument argument, Ints& 
   }
 }
 
+// The lowest and the highest of 0 and a host tensor's values, without numpy's 3 µs a call.
+inline std::pair<int64_t, int64_t> extremes(py::handle tensor) {
+  const auto array = as_integer_array(tensor, {"a field"});
+  if (!array || array->rank < 1 || array->rank > 2 || !array->is_signed || array->item_bytes < 4) {
+    refuse<py::type_error>("expected a host tensor of int32 or int64, 1-D or 2-D");
+  }
+  int64_t lowest = 0, highest = 0;
+  const int64_t rows = array->rank == 1 ? 1 : array->shape[0] * (array->shape[1] > 0);
+  for (int64_t index = 0; index < rows; ++index) {
+    const IntegerArray row = array->rank == 1 ? *array : array->row(index);
+    const int64_t count = row.shape[0], stride = row.byte_strides[0];
+    if (row.item_bytes == 4 && stride == 4) {
+      const Range range = range_of(reinterpret_cast<const int32_t*>(row.data), count);
+      lowest = std::min(lowest, range.lowest), highest = std::max(highest, range.highest);
+      continue;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const char* const item = row.data + i * stride;
+      const int64_t value = row.item_bytes == 4 ? load<int32_t>(item) : load<int64_t>(item);
+      lowest = std::min(lowest, value), highest = std::max(highest, value);
+    }
+  }
+  return {lowest, highest};
+}
+
 }  // namespace attn_inputs::bindings

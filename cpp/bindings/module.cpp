@@ -1,8 +1,10 @@
 // `attn_inputs._native`. One translation unit: pybind11's headers are most of the build's time.
 #include "builder.h"
+#include "completion.h"
 #include "container_type.h"
 #include "formulas.h"
 #include "mailbox.h"
+#include "sent.h"
 #include "static.h"
 #include "tensors.h"
 
@@ -46,5 +48,8 @@ PYBIND11_MODULE(_native, module) {
   bind_static(module);
   bind_tensors(module);
   bind_formulas(module);
+  bind_readings(module);
+  bind_completion(module);
+  bind_sent(module);
   bind_mailbox(module);
 }

@@ -27,11 +27,11 @@ class StaticBuffers : public Buffers {
     Loader loader(ring(), ids_per_slot_);
     source.check_current("copy_from");
     check_all_have_columns(source);
-    std::vector<py::object> owners;
+    Owners owners;
     find_loads(source, completed, owners);
     if (source.buffers) {
       source.buffers->ring().share_with_current_stream();
-      owners.push_back(source.owner);
+      owners.on_device.push_back(source.owner);
     }
 
     expire_views();
@@ -39,7 +39,7 @@ class StaticBuffers : public Buffers {
     copier.lengths_are_bounds[false] = source.lengths_are_bounds();
     copier.lengths_are_bounds[true] = completed.lengths_are_bounds();
     copier.add_loads(loader, ids_per_slot_);
-    for (const py::object& owner : owners) ring().keep(owner_of(owner));
+    for (const py::object& owner : owners.on_device) ring().keep(owner_of(owner));
     loader.send();
     copier.finish();
   }
@@ -47,6 +47,11 @@ class StaticBuffers : public Buffers {
   StepCopier& copier;
 
  private:
+  // What keeps the loads' memory alive. The host's is read during the call, and the device's later.
+  struct Owners {
+    std::vector<py::object> on_host, on_device;
+  };
+
   // Moving a tensor counts as a write to it, so most calls look at none.
   void check_views_in_place() {
     if (!lengths_were_written() && version(kRest) == rest_version_) return;
@@ -86,7 +91,7 @@ class StaticBuffers : public Buffers {
            field == Field::slot_mapping ? "CacheGroup" : "StateGroup", " in the config");
   }
 
-  void find_loads(Container& source, Container& completed, std::vector<py::object>& owners) {
+  void find_loads(Container& source, Container& completed, Owners& owners) {
     const Phase phase = source.fields.is_target_verify ? Phase::TargetVerify
                         : source.fields.is_prefill     ? Phase::Prefill
                                                        : Phase::Decode;
@@ -110,7 +115,7 @@ class StaticBuffers : public Buffers {
     }
   }
 
-  Load find(Container& source, const Column& column, std::vector<py::object>& owners) {
+  Load find(Container& source, const Column& column, Owners& owners) {
     const py::handle name = names_[copier.index_of(column)].host;
     const bool is_extra = column.field == Column::kExtra;
     Column* const theirs = !is_extra
@@ -130,11 +135,9 @@ class StaticBuffers : public Buffers {
         found = describe(tensor, column.name.c_str());
       }
       const std::optional<Strided> values = values_in(found, column, side);
-      if (side == Side::Host || is_host_memory(column, found.device))
-        load.host = values;
-      else
-        load.device = values;
-      owners.push_back(std::move(tensor));
+      const bool on_host = side == Side::Host || is_host_memory(column, found.device);
+      (on_host ? load.host : load.device) = values;
+      (on_host ? owners.on_host : owners.on_device).push_back(std::move(tensor));
     }
     return load;
   }

@@ -40,4 +40,24 @@ inline Lengths given_lengths(Ints input, Ints keys, bool with_new) {
   return lengths;
 }
 
+// Every field by row that follows from the lengths alone.
+class DerivedRows {
+ public:
+  explicit DerivedRows(const Lengths& lengths)
+      : memory_(new char[kFieldCount * (lengths.totals.rows + 1) * sizeof(int64_t)]) {
+    for (int index = 0; index < kFieldCount; ++index) {
+      if (kFields[index].shape != Shape::Rows && kFields[index].shape != Shape::Bounds) continue;
+      targets_.start[index] = &memory_[index * (lengths.totals.rows + 1) * sizeof(int64_t)];
+    }
+    fill_from_inputs(lengths, targets_);
+    fill_from_prefixes(lengths, targets_);
+  }
+
+  const void* of(Field field) const { return targets_.start[static_cast<int>(field)]; }
+
+ private:
+  std::unique_ptr<char[]> memory_;
+  FillTargets targets_;
+};
+
 }  // namespace attn_inputs

@@ -46,6 +46,11 @@ struct Lengths {
     one_token_each = inputs.lowest == 1 && inputs.highest == 1;
   }
   void measure() noexcept { measure(range_of(input.data(), input.size())); }
+
+  // Without the empty rows at the end.
+  int64_t used_rows() const {
+    return input.rend() - std::find_if(input.rbegin(), input.rend(), [](int n) { return n > 0; });
+  }
 };
 
 // The positions [first, end) at which a row may write.

@@ -8,11 +8,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from attn_inputs._native import host_lengths
 from attn_inputs.backends.checks import check_types
 from attn_inputs.backends.mask import check_window, key_ranges
 from attn_inputs.container.describe import phase_of
+from attn_inputs.container.door import lacking_lengths
 from attn_inputs.container.inputs import PyAttentionInputs
-from attn_inputs.container.lengths import host_lengths, lacking_lengths
 
 _MAX_ROWS = 32
 _MAX_RUNS = 12  # of block ids, in one row

@@ -207,7 +207,7 @@ def test_with_a_cache_the_prefixes_are_stated_not_assumed():
 
 def test_packed_keys_must_agree_with_kv_lengths():
     inputs = lengths_only(cu_seqlens=[0, 3, 5], kv_lengths=[3, 2], cu_kv_seqlens=[0, 2, 5])
-    with pytest.raises(ValueError, match=r"cu_kv_seqlens is \[0 2 5\], .* make it \[0 3 5\]"):
+    with pytest.raises(ValueError, match=r"cu_kv_seqlens\[1\] is 2, .* make it 3"):
         Attention(4, 2, 8)(**make_call() | {"inputs": inputs, "cache": None})
 
 

@@ -95,6 +95,25 @@ def test_rtp_llms_decode_form_attends_by_hand_and_through_a_view(graph_device, b
     layer.check(replay(), [1, 1], [4, 7])
 
 
+@backends
+def test_in_that_form_a_row_that_the_device_finds_past_its_table_is_padding(device, backend):
+    layer = Layer(device, backend)
+    layer.check(layer(rtp_decode(device, [6, 500], "device"), tokens=2), [1], [6])
+
+
+@pytest.mark.parametrize("sides", ["host", "device table", "device"])
+def test_a_view_derives_that_forms_slots_for_every_group(device, sides):
+    layer, source = Layer(device, groups=2), rtp_decode(device, [5, 9], sides)
+    static = StaticInputs(layer.config)
+    for group in range(2):
+        layer(static.view(2, 2).for_group(group))
+    side, place = ("", "cpu") if sides == "host" else ("_device", device)
+    setattr(source, f"kv_cache_kernel_block_id{side}", ints(TABLE[::-1], TABLE).to(place))
+    static.copy_from(source)
+    slots = [x.tolist() for x in static.view(2, 2).slot_mapping_device_by_group]
+    assert slots == [[5 * 4 + 1, 3 * 4 + 1], [2 * 4 + 1, 6 * 4 + 1]]
+
+
 @pytest.mark.parametrize("sides", ["host", "device"])
 def test_a_step_loaded_before_attention_first_saw_the_view(device, sides):
     layer = Layer(device)

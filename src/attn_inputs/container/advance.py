@@ -106,10 +106,9 @@ def decode_after(
     device, rows = prefixes.device, len(prefixes)
     kept = [(table.contiguous(), size) for table, size in tables]
     ones = torch.ones(rows, dtype=torch.int32, device=device)
-    no_records = torch.zeros(1, dtype=torch.int32, device=device)
-    unread_reports = torch.zeros(1 + rows, dtype=torch.int64, device=device)
-    no_requests = torch.zeros(rows, dtype=torch.int64, device=device)
-    step = (no_records, unread_reports, no_requests, ones, prefixes + ones)
+    # With room for no request, nothing is recorded, and no one reads the requests or the reports.
+    unread = torch.empty(1 + rows, dtype=torch.int64, device=device)
+    step = (ones[:1], unread, unread, ones, prefixes + ones)
     return _derive(step, ones, places_of(kept, device), len(kept), MAX_INT32 - 1)
 
 

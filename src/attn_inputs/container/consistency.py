@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from attn_inputs._native import Lengths
-from attn_inputs.container.lengths import Reading, readings
+from attn_inputs._native import Lengths, Reading, readings
 from attn_inputs.schema.fields import SCALARS, TENSOR_FIELDS, Shape
 
 if TYPE_CHECKING:
@@ -19,6 +18,10 @@ _FIELDS = {field.name: field for field in TENSOR_FIELDS}
 
 def _label(name: str, group: int | None) -> str:
     return name if group is None else f"{name}_by_group[{group}]"
+
+
+def _plain(values: Values) -> dict[str, torch.Tensor]:
+    return {name: tensor for (name, group), tensor in values.items() if group is None}
 
 
 def _sizes(values: Values) -> Iterator[str]:
@@ -92,11 +95,11 @@ def _from_table(
 def _against(inputs: "PyAttentionInputs", values: Values, reading: Reading) -> Iterator[str]:
     """What disagrees with the lengths that `reading` gives."""
     try:
-        lengths = reading.lengths(lambda name: values[name, None])
+        lengths = reading.lengths(_plain(values))
     except ValueError as error:
         yield str(error)
         return
-    yield from _scalars(inputs, lengths, reading.keys is not None)
+    yield from _scalars(inputs, lengths, reading.has_keys)
     by_token = [(key, x) for key, x in values.items() if _FIELDS[key[0]].shape is Shape.TOKENS]
     for (name, _), tensor in by_token[:1]:
         tokens = lengths.total_tokens
@@ -107,12 +110,12 @@ def _against(inputs: "PyAttentionInputs", values: Values, reading: Reading) -> I
     expected = {k: torch.from_numpy(x) for k, x in lengths.derive(bool(by_token)).items()}
     if inputs.is_s_padded:  # a padding row looks like an empty one, but for these two
         del expected["sequence_lengths_plus_1"], expected["decode_cu_seqlens"]
-    if reading.queries is None:  # RTP-LLM's decode form
+    if not reading.has_queries:  # RTP-LLM's decode form
         del expected["input_lengths"]
     for (name, group), found in values.items():
         field = _FIELDS[name]
-        is_zeros = reading.queries is None and field.shape is Shape.BOUNDS and not found.any()
-        if is_zeros or (field.needs_prefix and reading.keys is None):
+        is_zeros = not reading.has_queries and field.shape is Shape.BOUNDS and not found.any()
+        if is_zeros or (field.needs_prefix and not reading.has_keys):
             continue
         slots = _from_table(inputs, values, name, group, lengths) if field.only_in else None
         if (derived := expected.get(name, slots)) is not None:
@@ -129,5 +132,5 @@ def disagreements(inputs: "PyAttentionInputs", values: Values) -> Iterator[str]:
     if inputs.lengths_are_bounds:  # a row that the device has dropped keeps its tokens
         return
     # Whichever fields the most others agree with are taken to be the right ones.
-    ways = readings(lambda name: values.get((name, None)), inputs.is_prefill)
+    ways = readings(_plain(values), inputs.is_prefill)
     yield from min((list(_against(inputs, values, way)) for way in ways), key=len, default=[])

@@ -22,7 +22,7 @@ FORMAT_VERSION = 3
 
 
 def shallow_copy(inputs: Inputs) -> Inputs:
-    result = inputs._sibling(None, False)
+    result = inputs._sibling(False)
     if inputs._buffers is None:
         extras = OwnExtras(inputs.device)
         vars(extras).update(vars(inputs.extras))

@@ -21,28 +21,36 @@ def check_can_upload(device: torch.device) -> None:
 
 
 def _can_hold(twin: torch.Tensor, host: torch.Tensor, device: torch.device) -> bool:
+    place = twin.device
     return (
-        (twin.shape, twin.dtype, twin.device.type) == (host.shape, host.dtype, device.type)
-        and device.index in (None, twin.device.index)
-        and all(stride or size <= 1 for stride, size in zip(twin.stride(), twin.shape, strict=True))
+        (twin.shape, twin.dtype, place.type) == (host.shape, host.dtype, device.type)
+        and device.index in (None, place.index)
+        and (twin.is_contiguous() or all(map(_is_distinct, twin.stride(), twin.shape)))
         and (twin.data_ptr() != host.data_ptr() or not host.numel())
     )
+
+
+def _is_distinct(stride: int, size: int) -> bool:
+    """Whether each index of a dimension has memory of its own."""
+    return stride != 0 or size <= 1
 
 
 def uploaded(
     host: torch.Tensor, device: torch.device, twin: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Overwrites `twin` if it fits, so that a graph that captured its address stays right."""
-    if twin is None or not _can_hold(twin, host, device):
-        with torch.inference_mode(False):
-            twin = torch.empty(host.shape, dtype=host.dtype, device=device)
+    if twin is not None and not _can_hold(twin, host, device):
+        twin = None
+    host = host.detach()
     if device.type == "cuda":
         # Only a contiguous pinned copy is surely asynchronous, and torch keeps this one alive
         # until it has run. The caller's tensor is then free to change.
-        pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
-        host = pinned.copy_(host.detach())
-    with torch.inference_mode(twin.is_inference()), torch.no_grad():
-        return twin.copy_(host, non_blocking=True)
+        host = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True).copy_(host)
+    with torch.inference_mode(twin is not None and twin.is_inference()):
+        if twin is None:
+            twin = torch.empty(host.shape, dtype=host.dtype, device=device)
+        (twin.detach() if twin.requires_grad else twin).copy_(host, non_blocking=True)
+    return twin
 
 
 class _Mailbox:

@@ -121,7 +121,8 @@ class HostPlan:
     def refresh(self, inputs: "PyAttentionInputs") -> None:
         moment = _moment(inputs)
         if moment[_VARIANT] != self._variant:
-            inputs = inputs._sibling(*self._variant)
+            group, for_attention = self._variant
+            inputs = inputs._switched(group)._sibling(for_attention)
         with planning(inputs._buffers.core):
             result = self._fn(inputs)
         if not self.captured:

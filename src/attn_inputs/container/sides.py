@@ -1,11 +1,9 @@
 """What a container holds on each side, and whether a device side still matches its host's."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
+from attn_inputs._native import Sent
 from attn_inputs.container.extras import names_of_extras
 from attn_inputs.kernels import compat
 from attn_inputs.schema.fields import TENSOR_FIELDS, TensorField
@@ -21,19 +19,11 @@ _NEED_PREFIX = {
 }
 
 
-Read = Callable[[str], Any]
-
-
 def held(inputs: "PyAttentionInputs", name: str) -> Any:
     """A field, with a host side that only the device could give as unset."""
     if name in _NEED_PREFIX and inputs.lengths_are_bounds:
         return () if name.endswith("_by_group") else None
     return getattr(inputs, name)
-
-
-def reader(inputs: "PyAttentionInputs") -> Read:
-    """`held` for one container, and quicker."""
-    return partial(held if inputs.lengths_are_bounds else getattr, inputs)
 
 
 class Place(NamedTuple):
@@ -74,24 +64,16 @@ def places(inputs: "PyAttentionInputs") -> Iterator[Place]:
         yield Place(inputs.extras, name, f"{name}_device", None)
 
 
-class _Sent(NamedTuple):
-    """Two sides of a hand-filled container as we made them equal."""
-
-    place: Place  # without its owner
-    host: Any
-    device: Any
-    lengths: bytes | None  # small enough to keep: the host's values, if they are rows' lengths
-    version: int  # of the device side, if so
-
-
 def note_equal(inputs: "PyAttentionInputs", equal: list[Place]) -> None:
+    """Note that we have made these sides of a hand-filled container equal."""
     sent = dict(inputs._sent or {})  # a shallow copy shares the old one
     for place in equal:
-        host, device, field = place.host, place.device, place.field
+        _, host_name, device_name, field = place
+        host, device = place.host, place.device
         is_lengths = field is not None and field.is_length and not field.is_table
-        lengths = host.numpy().tobytes() if is_lengths else None
-        version = _version(device) if is_lengths else 0
-        sent[place.key] = _Sent(place._replace(owner=None), host, device, lengths, version)
+        version_of = compat.version_of if is_lengths and not device.is_inference() else None
+        unowned, names = Place(None, *place[1:]), (host_name, device_name)
+        sent[place.key] = Sent(unowned, names, (host, device), not field, is_lengths, version_of)
     inputs._sent = sent
 
 
@@ -101,14 +83,7 @@ def note_all_equal(inputs: "PyAttentionInputs") -> None:
 
 def without_stale_sides(inputs: "PyAttentionInputs") -> "PyAttentionInputs":
     """`inputs`, or a copy without the device sides made for host tensors since rebound."""
-    stale = []
-    for place, host, device, _, _ in (inputs._sent or {}).values():
-        owner = inputs if place.field else inputs.extras
-        now = getattr(owner, place.host_name)
-        is_rebound = now is not host and _is_set(now) and not _same(now, host)
-        if is_rebound and _same(getattr(owner, place.device_name), device):
-            stale.append(place)
-    if stale:
+    if stale := inputs._rebound_places():
         inputs = inputs.__copy__()
         for place in stale:
             setattr(place.of(inputs).owner, place.device_name, None)
@@ -121,12 +96,7 @@ def with_edited_lengths(inputs: "PyAttentionInputs", *, host_wins: bool) -> "PyA
     Unless `host_wins`, the device side counts even where only the host's was edited.
     """
     edited = inputs
-    for place, host, device, lengths, version in (inputs._sent or {}).values():
-        if lengths is None or getattr(inputs, place.device_name) is not device:
-            continue
-        on_host = getattr(inputs, place.host_name) is host and host.numpy().tobytes() != lengths
-        if on_host == (_version(device) != version):  # on neither side, or on both alike
-            continue
+    for place, on_host in inputs._edited_places():
         edited = inputs.__copy__() if edited is inputs else edited
         if on_host and host_wins:
             setattr(edited, place.device_name, None)
@@ -136,16 +106,6 @@ def with_edited_lengths(inputs: "PyAttentionInputs", *, host_wins: bool) -> "PyA
         if place.field and not place.field.needs_prefix:
             edited.cu_seqlens = edited.input_lengths = None
     return edited
-
-
-def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, tuple) and isinstance(other, tuple):
-        return [*map(id, one)] == [*map(id, other)]
-    return one is other
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else compat.version_of(tensor)
 
 
 def _is_set(side: Any) -> bool:

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from attn_inputs._native import ExpiredInputsError
-from attn_inputs.container.door import check_below
-from attn_inputs.container.lengths import host_lengths
+from attn_inputs._native import ExpiredInputsError, check_below, host_lengths
 from attn_inputs.container.memory import check_can_upload, uploaded
 from attn_inputs.container.plans import written_in_place
 from attn_inputs.container.reading import accept_upload
 from attn_inputs.container.sides import Place, note_all_equal, note_equal, places
+from attn_inputs.schema.fields import FIELD_INDEX
 
 if TYPE_CHECKING:
     from attn_inputs.container.inputs import PyAttentionInputs
@@ -51,11 +50,13 @@ def _check_edits(inputs: "PyAttentionInputs") -> None:
             f" max_seq_len={config.max_seq_len}"
         )
     for number, group in enumerate(config.groups):
-        of_group = inputs.for_group(number)
-        check_below(of_group, "slot_mapping", group.num_blocks * group.block_size, "slots")
-        for name in ("state_source", "state_target"):
-            check_below(of_group, name, group.num_blocks, "slots")
-        check_below(of_group, "kv_cache_kernel_block_id", group.num_blocks * group.split, "blocks")
+        for name, limit, unit in (
+            ("slot_mapping", group.num_blocks * group.block_size, "slots"),
+            ("state_source", group.num_blocks, "slots"),
+            ("state_target", group.num_blocks, "slots"),
+            ("kv_cache_kernel_block_id", group.num_blocks * group.split, "blocks"),
+        ):
+            check_below(inputs.for_group(number), FIELD_INDEX[name], limit, unit)
     for name in ("context_total_kv_length", "max_seqlen", "max_kv_seqlen"):
         setattr(inputs, name, getattr(lengths, name))
 

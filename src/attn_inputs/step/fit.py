@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from attn_inputs._native import extremes
+from attn_inputs._native import extremes, query_lengths
 from attn_inputs.container.extras import names_of_extras
 from attn_inputs.container.inputs import PyAttentionInputs
-from attn_inputs.container.lengths import query_lengths
 from attn_inputs.schema.config import BatchConfig
 from attn_inputs.schema.extras import Extra
 from attn_inputs.schema.fields import TENSOR_FIELDS, Shape, TensorField
@@ -120,6 +119,10 @@ def rough_size_of(inputs: PyAttentionInputs) -> Size:
     return Size(
         rows or _length(inputs, _BY_ROW), tokens or _length(inputs, _BY_TOKEN), longest, is_certain
     )
+
+
+def has_rows(inputs: PyAttentionInputs) -> bool:
+    return bool(inputs.batch_size or (inputs._buffers is None and _length(inputs, _BY_ROW)))
 
 
 def size_of(inputs: PyAttentionInputs) -> Size:

@@ -2,25 +2,20 @@
 
 from collections.abc import Mapping
 
-import torch
-
 from attn_inputs import _native
 from attn_inputs.container.describe import phase_of
-from attn_inputs.container.door import Completion, Pages, either_side
-from attn_inputs.container.groups import switched
+from attn_inputs.container.door import Pages, completed
 from attn_inputs.container.inputs import PyAttentionInputs
-from attn_inputs.container.memory import uploaded
 from attn_inputs.container.sides import held, with_edited_lengths, without_stale_sides
 from attn_inputs.container.source import Records
 from attn_inputs.schema.columns import Column, attention_columns, columns_of
 from attn_inputs.schema.config import BatchConfig
 from attn_inputs.schema.fields import PhaseName, Shape
 from attn_inputs.step.arena import Arena
-from attn_inputs.step.fit import SourceChecks, rough_size_of
+from attn_inputs.step.fit import SourceChecks, has_rows
 from attn_inputs.step.shapes import RingShape, flat_bytes, ids_per_slot, lanes_for, steps_ahead
 from attn_inputs.step.step_buffers import StepBuffers
 
-_NO_CACHE = -1  # as a group
 # A source, and the same with all that attention reads, unless attention has no use for it.
 Prepared = tuple[PyAttentionInputs, PyAttentionInputs | None]
 
@@ -45,7 +40,8 @@ class StaticBuffers(Arena[_native.StaticBuffers]):
         self._records_are_in_use = False
 
         # What attention has been asked to do with the views, and what the last load can serve.
-        self._groups: set[int] = set()
+        self._caches: dict[int, Pages] = {}  # by group
+        self._is_packed = False  # a layer has no cache
         self._phases: set[PhaseName] = set()
         self._is_complete, self._was_derived = True, False
         self._flags = (False, False, False)
@@ -63,19 +59,22 @@ class StaticBuffers(Arena[_native.StaticBuffers]):
         self._checks.check(inputs)
         return inputs, inputs if inputs._is_whole else self._completed(inputs)
 
-    def load(self, inputs: PyAttentionInputs, completed: PyAttentionInputs | None) -> None:
-        self.core.copy_from(inputs, completed or inputs)
-        self._is_complete, self._was_derived = completed is not None, completed is not inputs
+    def load(self, inputs: PyAttentionInputs, whole: PyAttentionInputs | None) -> None:
+        self.core.copy_from(inputs, whole or inputs)
+        self._is_complete, self._was_derived = whole is not None, whole is not inputs
         self._flags = inputs.is_prefill, inputs.is_target_verify, inputs.is_s_padded
         if isinstance(source := inputs._buffers, StepBuffers):
             self._builder = source
 
     def for_attention(self, inputs: PyAttentionInputs, cached: bool) -> PyAttentionInputs:
-        group, phase = inputs.group if cached else _NO_CACHE, phase_of(inputs)
-        is_new = group not in self._groups and self._was_derived
-        self._groups.add(group)
-        self._phases.add(phase)
-        if is_new or not self._is_complete:
+        is_new = inputs.group not in self._caches if cached else not self._is_packed
+        self._is_packed |= not cached
+        if is_new and cached:
+            group = self.config.groups[inputs.group]
+            pages = Pages(group.num_blocks * group.split, group.kernel_block_size)
+            self._caches[inputs.group] = pages
+        self._phases.add(phase_of(inputs))
+        if (is_new and self._was_derived) or not self._is_complete:
             self._is_complete = False
             if self.core.in_capture():
                 raise RuntimeError(
@@ -85,11 +84,11 @@ class StaticBuffers(Arena[_native.StaticBuffers]):
             loaded = self._loaded()
             self.core.copy_from(loaded, self._complete(loaded))
             self._is_complete = True
-        return inputs._sibling(None, True)
+        return inputs._sibling(True)
 
     def _completed(self, inputs: PyAttentionInputs) -> PyAttentionInputs | None:
         """None if attention hasn't been given a view for such a step, and so may never be."""
-        if not self._groups:
+        if not self._phases:
             return None
         try:
             return self._complete(inputs.clone() if inputs.kind == "captured" else inputs)
@@ -99,30 +98,11 @@ class StaticBuffers(Arena[_native.StaticBuffers]):
             return None
 
     def _complete(self, inputs: PyAttentionInputs) -> PyAttentionInputs:
-        if not rough_size_of(inputs).rows:
+        if not has_rows(inputs):
             return inputs
         inputs = with_edited_lengths(inputs, host_wins=False)
-        groups = self._groups - {_NO_CACHE}
-        completion = Completion(inputs, cached=bool(groups), packed=_NO_CACHE in self._groups)
-        whole = completion.inputs
-        derived: dict[int, torch.Tensor] = {}
-        for number in groups:
-            group, of_group = self.config.groups[number], switched(whole, number)
-            pages = Pages(group.num_blocks * group.split, group.kernel_block_size)
-            if completion.add_slots(of_group, pages):
-                derived[number] = either_side(of_group, "slot_mapping")
-        if derived:
-            none = torch.empty(0, dtype=torch.int64, device="cpu")
-            slots = [derived.get(number, none) for number in range(max(derived) + 1)]
-            whole.slot_mapping = whole.slot_mapping_device = None
-            whole.slot_mapping_by_group = whole.slot_mapping_device_by_group = None
-            if all(tensor.is_cpu for tensor in slots):
-                whole.slot_mapping_by_group = slots
-            else:
-                whole.slot_mapping_device_by_group = [
-                    uploaded(x, whole.device) if x.is_cpu else x for x in slots
-                ]
-        return whole
+        # Switched, so that as in a load, a `by_group` list wins over the plain field.
+        return completed(inputs._switched(inputs.group), self._caches, self._is_packed)
 
     def _loaded(self) -> PyAttentionInputs:
         """What the last source gave, as a hand-filled copy."""
