@@ -3,20 +3,25 @@
 Ours run as in a graph, knowing only that no row is longer than 65,536 tokens.
 """
 
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Iterator
 
 import flashinfer
 import torch
 
-from attn_inputs import StaticInputs
-from attn_inputs.backends import KVCache
 from benchmarks import attention_workload as workload
-from benchmarks.attention_workload import GEMMA, LLAMA_1B, LLAMA_8B, MLA, SMOLLM, Workload, ragged
-from benchmarks.timing import memory_bandwidth, print_table, replay_us, verdict
+from benchmarks.attention_workload import (
+    GEMMA,
+    LLAMA_1B,
+    LLAMA_8B,
+    MLA,
+    SMOLLM,
+    Kernel,
+    Workload,
+    ragged,
+)
+from benchmarks.timing import memory_bandwidth, print_table, verdict
 
-Kernel = Callable[[KVCache], torch.Tensor]
-
-LARGE_DECODE_BYTES = 1 << 28
 DECODES = [
     (LLAMA_8B, 1, 1024),
     (LLAMA_8B, 1, 32768),
@@ -29,6 +34,7 @@ DECODES = [
     (SMOLLM, 256, 192),
     (GEMMA, 100, 4096),
 ]
+EXTRAS = [(3, 5000), (90, 3000)]
 # Each row's new tokens, then its cached ones.
 PREFILLS = [
     (LLAMA_8B, "1 × 8,192", [8192], [0]),
@@ -43,19 +49,6 @@ PREFILLS = [
     (GEMMA, "4 × up to 4,096", ragged(4, 4096), [0] * 4),
     (MLA, "4 × up to 4,096", ragged(4, 4096), [0] * 4),
 ]
-
-
-def triton_kernel(work: Workload, phase: str) -> Kernel:
-    builder, static = work.builder, StaticInputs(work.config)
-    lengths = (
-        [work.prefix_lengths] if phase == "decode" else [work.input_lengths, work.prefix_lengths]
-    )
-    static.copy_from(getattr(builder, phase)(*lengths, request_indices=work.requests))
-    view = static.view(work.rows, work.tokens, phase, int(work.input_lengths.max()))
-    attention = work.heads.attention("triton")
-    attention(work.q, work.k, work.v, view, work.caches[0])
-    backend = attention.layer.make_backend(work.q.dtype, work.q.device, workload.PAGE)
-    return lambda cache: backend.attend(work.q, work.k, work.v, view, cache)
 
 
 def flashinfer_prefill(work: Workload, backend: str) -> Kernel:
@@ -85,8 +78,7 @@ def race(work: Workload, ours: Kernel, theirs: list[Kernel]) -> tuple[float, flo
     """Our time, and the best of FlashInfer's."""
     for kernel in theirs:
         workload.assert_same(ours(work.caches[0]), kernel(work.caches[0]))
-    calls = max(len(work.caches), 4)
-    times = [replay_us(lambda k=k: k(work.next_cache()), calls, 5) for k in (ours, *theirs)]
+    times = [workload.kernel_us(kernel, work.caches) for kernel in (ours, *theirs)]
     return times[0], min(times[1:])
 
 
@@ -95,9 +87,9 @@ def decode_rows(bandwidth: float) -> Iterator[list[object]]:
         work = Workload(heads, [1] * rows, ragged(rows, longest))
         wrappers = [workload.FlashInferDecode(work, cores).wrapper for cores in (True, False)]
         kernels = [lambda cache, w=w, q=work.q: w.run(q, cache) for w in wrappers]
-        ours, theirs = race(work, triton_kernel(work, "decode"), kernels)
+        ours, theirs = race(work, work.triton_kernel("decode"), kernels)
         share = work.kv_bytes / ours / bandwidth
-        target = verdict(share >= 0.8) if work.kv_bytes >= LARGE_DECODE_BYTES else ""
+        target = verdict(share >= 0.8) if work.kv_bytes >= workload.LARGE_DECODE_BYTES else ""
         yield [heads.name, rows, f"{longest:,}", ours, theirs, f"{share:.0%}", target]
 
 
@@ -109,8 +101,22 @@ def prefill_rows() -> Iterator[list[object]]:
         else:
             kernels = [flashinfer_prefill(work, backend) for backend in ("auto", "fa2")]
         phase = "target_verify" if name.startswith("verify") else "prefill"
-        ours, theirs = race(work, triton_kernel(work, phase), kernels)
+        ours, theirs = race(work, work.triton_kernel(phase), kernels)
         yield [heads.name, name, ours, theirs, ours / theirs, verdict(ours <= 1.5 * theirs)]
+
+
+def extras_rows() -> Iterator[list[object]]:
+    steps = [("decode", f"{rows} decoding", [1] * rows, ragged(rows, n)) for rows, n in EXTRAS]
+    steps.append(("prefill", "4 prompts", ragged(4, 3000), ragged(4, 3000)))
+    for phase, name, new, keys in steps:
+        work = Workload(LLAMA_8B, new, keys)
+        sinks = torch.randn(LLAMA_8B.queries, device="cuda")
+        options = {}, {"sinks": sinks}, {"return_lse": True}
+        kernels = [work.triton_kernel(phase, **chosen) for chosen in options]
+        # They take turns, since a GPU's clock drifts by more than they differ.
+        rounds = [[workload.kernel_us(k, work.caches) for k in kernels] for _ in range(3)]
+        plain, *others = map(statistics.median, zip(*rounds, strict=True))
+        yield [name, f"{max(keys):,}", plain, *others, verdict(max(others) <= 1.03 * plain)]
 
 
 def main() -> None:
@@ -124,6 +130,11 @@ def main() -> None:
         "Prefill kernel, µs",
         ["Heads", "Tokens", "Triton", "FlashInfer", "Ratio", "≤ 1.5"],
         prefill_rows(),
+    )
+    print_table(
+        f"Sinks and the LSE, µs, with heads of {LLAMA_8B.name}",
+        ["Rows", "Longest", "Neither", "Sinks", "LSE", "≤ 3 %"],
+        extras_rows(),
     )
 
 

@@ -1,7 +1,7 @@
 """What the attention benchmarks run on: a ragged batch in a scattered cache, and FlashInfer's
 wrappers set up for it as its documentation shows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
@@ -10,11 +10,23 @@ import flashinfer
 import numpy as np
 import torch
 
-from attn_inputs import Attention, BatchConfig, CacheGroup, InputsBuilder
+from attn_inputs import (
+    Attention,
+    BatchConfig,
+    CacheGroup,
+    InputsBuilder,
+    PyAttentionInputs,
+    StaticInputs,
+)
+from attn_inputs.backends import KVCache
+from benchmarks.timing import replay_us
 
 PAGE = 16
 MAX_SEQ_LEN = 65536  # what a graph must allow for, whatever the rows really hold
 COLD_BYTES = 1 << 29  # layers cycle through at least this much cache, so that L2 is no help
+LARGE_DECODE_BYTES = 1 << 28
+
+Kernel = Callable[[KVCache], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,18 @@ class Workload:
         heads = self.heads
         return tuple(self._random(*shape, heads.keys, dim) for dim in (heads.dim, heads.v_dim))
 
+    def graph_view(self, phase: str) -> PyAttentionInputs:
+        """The step as a graph has it, knowing only that no row is longer than `MAX_SEQ_LEN`."""
+        static = StaticInputs(self.config)
+        lengths = [self.input_lengths, self.prefix_lengths][phase == "decode" :]
+        static.copy_from(getattr(self.builder, phase)(*lengths, request_indices=self.requests))
+        return static.view(self.rows, self.tokens, phase, int(self.input_lengths.max()))
+
+    def triton_kernel(self, phase: str, **options: object) -> Kernel:
+        """A read-only call, so the cache write is not timed."""
+        attention, view = self.heads.attention("triton"), self.graph_view(phase)
+        return lambda cache: attention(self.q, None, None, view, cache, **options)
+
     def page_arguments(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """FlashInfer's three arrays, each on its sync-free side. Packing the pages is not timed."""
         last_page_len = torch.from_numpy((self.kv_lengths - 1) % PAGE + 1).pin_memory()
@@ -107,8 +131,10 @@ def workspace() -> torch.Tensor:
 class FlashInferDecode:
     """A decode wrapper in graph mode, with the buffers that it is captured on."""
 
-    def __init__(self, work: Workload, tensor_cores: bool) -> None:
-        self._work = work
+    def __init__(
+        self, work: Workload, tensor_cores: bool, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        self._work, self._cache_dtype = work, cache_dtype or work.heads.dtype
         self.indptr, self.indices, self.last_page_len = (t.cuda() for t in work.page_arguments())
         self.wrapper = flashinfer.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(
             workspace(),
@@ -120,11 +146,20 @@ class FlashInferDecode:
     def plan(self) -> None:
         work = self._work
         self.wrapper.plan(
-            *work.page_arguments(), head_dim=work.heads.dim, page_size=PAGE, **work.head_arguments()
+            *work.page_arguments(),
+            head_dim=work.heads.dim,
+            page_size=PAGE,
+            kv_data_type=self._cache_dtype,
+            **work.head_arguments(),
         )
 
 
-def assert_same(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+def kernel_us(kernel: Callable[..., object], caches: Sequence[object]) -> float:
+    next_cache = cycle(caches).__next__
+    return replay_us(lambda: kernel(next_cache()), max(len(caches), 4), 5)
+
+
+def assert_same(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float = 0.01) -> None:
     error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
-    if not error < 0.01:
+    if not error < tolerance:
         raise AssertionError(f"the contenders' outputs differ by {error:.1%}")

@@ -12,7 +12,6 @@ from attn_inputs.testing import CASES, check_case
 gpu = pytest.mark.gpu
 TARGETS = [("sdpa", "cpu"), *(pytest.param(backend, "cuda", marks=gpu) for backend in BACKENDS)]
 REFUSALS = {
-    "triton": {"head size 320"},
     "flashinfer": {
         *("head size 80", "head size 320", "encoder window", "absorbed MLA, window and LSE"),
         *(name for name, case in CASES.items() if case.cache_format == "mla_fp8"),

@@ -56,6 +56,24 @@ def test_takes_strided_int32_slots(write, device):
     assert torch.equal(k_cache[[1, 2], [1, 2]], k)
 
 
+@writers
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_scaled_clamped_and_rounded(write, dtype, device):
+    k = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(8, 8, 1024).to(device)
+    caches = torch.zeros(2, 2, 4, 8, 1024, device=device).to(torch.float8_e4m3fn)
+    scales = torch.tensor([0.37, 3.0], device=device)
+    write(k, -k, *caches, torch.arange(8, device=device), scales)
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()  # 0 to 448
+    for cache, x, scale in zip(caches.cpu().float(), (k, -k), scales.cpu(), strict=True):
+        wanted = (x.cpu().float() / scale).flatten().double()
+        distances = (wanted.abs().clamp(max=448)[:, None] - codes).abs()
+        nearest = (distances + 1e-12 * (torch.arange(127) % 2)).argmin(1)  # ties go to even codes
+        expected = torch.where(wanted.isnan(), wanted, codes[nearest] * wanted.sign())
+        torch.testing.assert_close(
+            cache.flatten().double(), expected, atol=0, rtol=0, equal_nan=True
+        )
+
+
 def test_no_tokens_write_nothing(device):
     k, v, k_cache, v_cache = random_arguments(device, 0)
     before = k_cache.clone()

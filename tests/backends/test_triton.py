@@ -1,4 +1,5 @@
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,9 @@ SPLIT = (
     Batch("prefill", [20, 1], [700, 5]),
     Batch("prefill", [40], [1100]),
 )
+# The first row makes two leaders and a tail, the second one and a tail, on a GPU too.
+TAILED = (decode(720, 430, 3), Batch("target_verify", [2, 1], [430, 3]))
+FP8 = {"cache_format": "fp8_cache"}
 ONE_KV_HEAD = {"num_heads": 2, "num_kv_heads": 1}
 SHAPES = {
     "tiny heads": Case(steps=SHORT, head_dim=4),
@@ -35,6 +39,20 @@ SHAPES = {
     "split cacheless": Case(steps=SPLIT, cached=False, **ONE_KV_HEAD),
     "split MLA": Case(steps=SPLIT[2:], head_dim=192, v_head_dim=128, **ONE_KV_HEAD),
     "tiles of a long prompt": Case(steps=(Batch("prefill", [300, 2], [11, 0]),), window=150),
+    "split sinks and LSE": Case(steps=SPLIT[:3], sinks=True, lse=True, **ONE_KV_HEAD),
+    "sinks and LSE, replayed": Case(steps=SHORT, sinks=True, lse=True, replayed=True),
+    "heads of 512": Case(steps=(*TAILED[:1], *SHORT[1:]), head_dim=512, **ONE_KV_HEAD),
+    "fp8": Case(steps=SHORT, read_only=True, softcap=2.0, head_dim=192, v_head_dim=128, **FP8),
+    "fp8, odd heads": Case(steps=SHORT[:1], head_dim=25, v_head_dim=7, **FP8),
+    "fp8, tiny heads": Case(steps=SHORT[:1], head_dim=16, **FP8),
+    "fp8, tails": Case(steps=TAILED, sinks=True, lse=True, replayed=True, **ONE_KV_HEAD, **FP8),
+    **{
+        f"{name}, {heads} heads": Case(
+            steps=steps, num_heads=heads, scale=0.07, cache_format=name, lse=True, window=window
+        )
+        for name in ("mla", "mla_fp8")
+        for heads, steps, window in [(5, TAILED[:1], None), (40, (decode(430, 3), SPLIT[1]), 420)]
+    },
 }
 
 
@@ -75,6 +93,46 @@ def test_every_tiling_compiles_to_the_right_thing(head_dim, v_head_dim, dtype):
     steps = (*SPLIT, Batch("prefill", [2100], [30]))
     case = Case(steps=steps, head_dim=head_dim, v_head_dim=v_head_dim, **ONE_KV_HEAD)
     check_case("triton", case, device="cuda", dtype=dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *({"head_dim": size, **ONE_KV_HEAD, **FP8} for size in (40, 64, 96, 128, 256, 512)),
+        *({"head_dim": size, **ONE_KV_HEAD} for size in (320, 512)),
+        *({"num_heads": 16, "scale": 0.07, "cache_format": name} for name in ("mla", "mla_fp8")),
+    ],
+    ids=lambda layer: "-".join(map(str, layer.values())),
+)
+def test_every_tiling_of_wide_heads_and_other_caches_is_right(layer, dtype):
+    steps = (*SPLIT, *TAILED, Batch("prefill", [300 if "scale" in layer else 2100], [30]))
+    check_case("triton", Case(steps=steps, lse=True, **layer), device="cuda", dtype=dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8 cache, replayed", "absorbed MLA, 656 bytes, replayed"])
+@pytest.mark.parametrize("page_size", [1, 24, 64])
+def test_a_full_device_gets_every_key_once(name, page_size):
+    """Enough work that shares, not their least size, decide the cut."""
+    steps = [decode(*(300 + row * 611 % 2900 for row in range(rows))) for rows in (9, 70)]
+    case = replace(CASES[name], steps=tuple(steps), num_heads=8, num_kv_heads=8, head_dim=32)
+    check_case("triton", case, device="cuda", page_size=page_size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+def test_an_fp8_cache_serves_bfloat16_queries_that_float16_could_not_hold(size):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 20, 2, 64, device="cuda").to(torch.float8_e4m3fn).bfloat16()
+    q[::2] *= 2.0**-20  # each query has a range of its own
+    cache = tuple(x[None].to(torch.float8_e4m3fn) for x in (k, v))
+    inputs = hand_filled("cuda", 20, [0, 20], [20], [[0]])
+    scales = torch.tensor([1 / size, size], device="cuda")
+    output = Attention(2, 2, 64)(q * size, None, None, inputs, cache, kv_scales=scales)
+    expected = dense_attention(q, k, v, [20])
+    torch.testing.assert_close(output.cpu().double() / size, expected, atol=2e-2, rtol=2e-2)
 
 
 def test_keys_stored_heads_first_share_one_kernel_whatever_their_count(device):
@@ -144,7 +202,7 @@ def test_wrong_device_fields_never_lead_outside_the_tensors(cu_seqlens, kv_lengt
 
 @pytest.mark.parametrize(
     ("head_dim", "dtype", "message"),
-    [(320, torch.float32, "head sizes up to 256, not 320"), (16, torch.float64, "torch.float64")],
+    [(520, torch.float32, "head sizes up to 512, not 520"), (16, torch.float64, "torch.float64")],
 )
 def test_refuses_by_name(head_dim, dtype, message, device):
     with pytest.raises(UnsupportedError, match=message):
@@ -157,8 +215,11 @@ def test_huge_equal_scores_average_the_values(backend, keys, device):
     q, k = (torch.full((n, 1, 64), 49_152.0, dtype=torch.float16, device=device) for n in (1, keys))
     v = torch.linspace(0, 8, keys).to(k)[:, None, None].repeat(1, 1, 64)
     inputs = InputsBuilder(BatchConfig(1, 1, keys, device=device)).decode([keys - 1])
-    output = Attention(1, 1, 64, backend=backend)(q, k, v, inputs)
-    torch.testing.assert_close(output, v.mean(0, keepdim=True), atol=5e-3, rtol=0)
+    attention = Attention(1, 1, 64, backend=backend)
+    output, lse = attention(q, k, v, inputs, return_lse=True)
+    for result in output, attention(q, k, v, inputs):
+        torch.testing.assert_close(result, v.mean(0, keepdim=True), atol=5e-3, rtol=0)
+    assert lse.item() == pytest.approx(8 * 49_152.0**2)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

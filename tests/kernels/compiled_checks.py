@@ -14,7 +14,15 @@ import triton
 import triton.language as tl
 
 import attn_inputs
-from attn_inputs import Attention, BatchConfig, CacheGroup, GraphRunner, InputsBuilder, ops
+from attn_inputs import (
+    Attention,
+    BatchConfig,
+    CacheGroup,
+    GraphRunner,
+    InputsBuilder,
+    MLAAttention,
+    ops,
+)
 from attn_inputs.backends.packing import Packer
 from attn_inputs.kernels.launch import Kernel, await_previous_kernel, jit
 from attn_inputs.schema.fields import TENSOR_FIELDS
@@ -54,8 +62,18 @@ def attention():
         layer.forward(layer.prefill(3, 2000), **layer.tensors(3))
 
 
+def fp8_cache(layer=None, tokens=3):
+    layer = layer or Layer(dtype=torch.bfloat16)
+    x, options = layer.tensors(tokens)["x"], {"sinks": torch.ones(2), "return_lse": True}
+    cache = tuple(pages.to(torch.float8_e4m3fn) for pages in layer.cache)
+    inputs = layer.prefill(tokens, 800)
+    layer.attention(x, x[:, :1], x[:, 1:], inputs, cache, kv_scales=torch.ones(2), **options)
+
+
 def packing():
     layer = Layer()
+    fp8 = (x.to(torch.float8_e4m3fn) for x in layer.cache)
+    Packer(spec_of(2, 1, 64), 64, 64)(*fp8, layer.prefill(3), torch.ones(2))
     Packer(spec_of(2, 1, 64), 64, 64)(*layer.cache, layer.prefill(3))
 
 
@@ -103,7 +121,7 @@ def speculation():
 
 
 # Between them, these launch every kernel of the library.
-CASES = (attention, packing, mla_cache, moe, merge, upload, speculation)
+CASES = (attention, fp8_cache, packing, mla_cache, moe, merge, upload, speculation)
 
 
 def kernels_of_the_library():
@@ -137,6 +155,25 @@ def test_every_tile_fits_shared_memory(capability):
             for tokens in 1, 20, 60, 2100:
                 layer.forward(layer.prefill(tokens), **layer.tensors(tokens))
     assert sum(launch.name == "attend" for launch in gpu.launches) == 16
+
+
+@capabilities
+def test_every_tile_of_the_widest_heads_and_the_other_caches_fits(capability):
+    mla = MLAAttention(16, scale=0.1, backend="triton")
+    with fake_gpu(capability) as gpu, without_machine_code():
+        for dtype, tokens in (torch.float16, 1), (torch.float16, 60), (torch.float32, 60):
+            layer = Layer(512, dtype)
+            layer.forward(layer.prefill(tokens), **layer.tensors(tokens))
+        for dim, tokens in (128, 1), (128, 60), (256, 60), (512, 1), (512, 60):
+            fp8_cache(Layer(dim), tokens)
+        for entry, dtype in (576, torch.float16), (656, torch.uint8):
+            for tokens in 1, 4:
+                q, cache = (
+                    torch.empty(tokens, 16, 576).half(),
+                    torch.empty(200, 16, entry, dtype=dtype),
+                )
+                mla(q, None, None, layer.prefill(tokens), cache)
+    assert sum(launch.name == "attend" for launch in gpu.launches) == 12
 
 
 def test_no_step_compiles_after_a_capture():

@@ -27,6 +27,18 @@ def with_output(change):
     return Faulty
 
 
+def with_option(name, change):
+    class Faulty(SdpaBackend):
+        def attend(self, *arguments, **options):
+            return super().attend(*arguments, **options | {name: change(options[name])})
+
+    return Faulty
+
+
+def with_lse(change):
+    return with_output(lambda result, *_: (result[0], change(result[1])))
+
+
 def reads_unseen_slots(output, inputs, cache):
     return output + 0 * cache[1][inputs.kv_cache_kernel_block_id_device[:, 0]].sum()
 
@@ -52,6 +64,11 @@ def writes_the_last_slot(output, inputs, cache):
         (with_output(leaves_padding), "decode, replayed", "padding is not zero"),
         (with_output(writes_the_last_slot), "decode", "new tokens and nothing else"),
         (with_output(lambda output, *_: output.double()), "decode", "contiguous torch.float"),
+        (with_option("sinks", lambda sinks: None), "sinks", "output differs"),
+        (with_option("kv_scales", lambda scales: scales.flip(0)), "fp8 cache", "output differs"),
+        (with_lse(lambda lse: lse * 1.4427), "LSE", "LSE differs"),
+        (with_lse(lambda lse: lse.nan_to_num(neginf=0)), "LSE, replayed", "LSE is not −inf"),
+        (with_output(lambda result, *_: result[0]), "LSE", "must return the LSE"),
     ],
 )
 def test_faults_are_caught(device, backend, name, message):
@@ -80,6 +97,7 @@ def test_the_example_backend_passes(device):
     report = check_backend(RowByRow, device=device, dtype=torch.float32)
     assert {"prefill", "decode", "mixed", "MLA", "strided"} <= set(report.passed)
     assert "window" in report.refused["window 16"]
+    assert "declares no sinks" in report.refused["sinks"]
     assert "graph" in report.refused["decode, replayed"]
 
 

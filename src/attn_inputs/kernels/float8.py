@@ -4,6 +4,14 @@ import triton.language as tl
 
 from attn_inputs.kernels.launch import jit
 
+# PTX for two words at once, lacking only which of their bytes to convert.
+_SORT_BYTES = tl.constexpr("""{
+    .reg .b32 sorted;
+    .reg .b16 byte0, byte1;
+    prmt.b32 sorted, $1, $1, 0x3120;
+    mov.b32 {byte0, byte1}, sorted;
+    cvt.rn.f16x2.e4m3x2 $0, """)
+
 
 @jit()
 def to_float8(values: tl.tensor, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
@@ -23,12 +31,30 @@ def to_float8(values: tl.tensor, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
 
 @jit()
 def from_float8(codes: tl.tensor, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
+    """In float16, which holds every value exactly and takes the fewest instructions."""
     if HAS_FLOAT8:
-        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         # In a float16's places, the same bits are worth 2⁸ times less.
         wide = codes.to(tl.uint16)
         halves = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
-        values = halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        values = halves.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
         values = tl.where((wide & 0x7F) == 0x7F, float("nan"), values)
+    return values
+
+
+@jit()
+def from_float8_pairs(words: tl.tensor, BYTE: tl.constexpr, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
+    """`from_float8` of byte 0 or 1 of each uint16."""
+    if HAS_FLOAT8:
+        values = tl.inline_asm_elementwise(
+            _SORT_BYTES + ("byte1; }" if BYTE else "byte0; }"),
+            "=r,r",
+            [words],
+            tl.float16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        values = from_float8(words >> 8 * BYTE & 0xFF, False)
     return values

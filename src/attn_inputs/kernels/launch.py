@@ -74,7 +74,9 @@ class Kernel:
     def bind(self, programs: int, *scalars: Any) -> "Launch":
         is_size = self._is_size[len(self._is_size) - len(scalars) :]
         # Of a size, Triton only asks whether it needs 64 bits.
-        key = tuple([x >> 31 if size else x for x, size in zip(scalars, is_size, strict=True)])
+        key = tuple(
+            [x >> 31 if size and x else x for x, size in zip(scalars, is_size, strict=True)]
+        )
         return Launch(self, programs, scalars, self._binaries.setdefault(key, {}))
 
 

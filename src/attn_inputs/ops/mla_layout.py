@@ -1,5 +1,7 @@
 """The entry that one token takes in an MLA cache, and the shapes that such a cache comes in."""
 
+from math import gcd
+
 from torch import Tensor
 
 LATENT = 512
@@ -27,3 +29,13 @@ def with_head(kv_cache: Tensor) -> Tensor:
     if kv_cache.ndim == 3:
         return kv_cache.unsqueeze(2)
     return kv_cache.transpose(1, 2) if kv_cache.ndim == 4 and kv_cache.shape[1] == 1 else kv_cache
+
+
+def check_alignment(kv_cache: Tensor) -> None:
+    """What the kernels need of an fp8_ds_mla cache."""
+    steps = zip(kv_cache.shape[:-1], kv_cache.stride(), strict=False)
+    if gcd(kv_cache.data_ptr(), *[stride for size, stride in steps if size > 1]) % 4:
+        raise ValueError(
+            "kv_cache's entries hold float32 scales, so each must start on a 4-byte boundary; "
+            f"its storage offset is {kv_cache.storage_offset()} and its strides {kv_cache.stride()}"
+        )

@@ -47,15 +47,10 @@ def _plan(
     )
     if not quantized:
         return launch
-    odd_strides = (block_stride | entry_stride) % 4
 
     def launch_aligned(kv_nope: Tensor, kv_pe: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-        if odd_strides or kv_cache.data_ptr() % 4:
-            raise ValueError(
-                "kv_cache's entries hold float32 scales, so each must start on a 4-byte boundary; "
-                f"its storage offset is {kv_cache.storage_offset()} and its strides "
-                f"{kv_cache.stride()}"
-            )
+        if (block_stride | entry_stride | kv_cache.data_ptr()) % 4:
+            mla_layout.check_alignment(kv_cache)
         launch(kv_nope, kv_pe, kv_cache, slots)
 
     return launch_aligned
@@ -126,7 +121,7 @@ def _read_kernel(
     if QUANTIZED:
         values, scales, ropes = _parts(entry)
         nope = from_float8(tl.load(values + latent, cached, 0), HAS_FLOAT8)
-        nope *= tl.load(scales, cached, 0.0)
+        nope = nope * tl.load(scales, cached, 0.0)
         pe = tl.load(ropes + rope, cached, 0.0)
     else:
         nope = tl.load(entry + latent, cached, 0.0)

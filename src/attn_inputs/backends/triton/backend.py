@@ -3,24 +3,28 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from attn_inputs.backends.checks import check_gpu
-from attn_inputs.backends.protocol import AttentionSpec, KVCache, UnsupportedError
+from attn_inputs.backends.protocol import FEATURES, AttentionSpec, KVCache, UnsupportedError
 from attn_inputs.backends.triton.kernel import key_source
-from attn_inputs.backends.triton.tiling import TILE_SIZES, choose_tiling
+from attn_inputs.backends.triton.tiling import TILE_SIZES, choose_tiling, is_quantised
 from attn_inputs.backends.triton.variant import Step, Strides, Variant
 from attn_inputs.container.inputs import PyAttentionInputs
+from attn_inputs.ops.mla_layout import check_alignment
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _MAX_LAYOUTS = 4096  # with no cache, each count of keys is one
 
 
 class TritonBackend:
     """Serves every phase, with or without a cache. It reads no host tensor."""
+
+    features = frozenset(FEATURES)
 
     def __init__(self, spec: AttentionSpec) -> None:
         _check(spec)
@@ -28,13 +32,19 @@ class TritonBackend:
         self._with_layouts = lru_cache(_MAX_LAYOUTS)(partial(_WithLayouts, spec))
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, inputs: PyAttentionInputs, cache: KVCache | None
-    ) -> Tensor:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        inputs: PyAttentionInputs,
+        cache: KVCache | None,
+        **options: Tensor,
+    ) -> Any:
         if cache is None:
             k, v = _tokens_first(k), _tokens_first(v)
-        return self.attend_like(q, cache or (k, v))(q, k, v, inputs, cache)
+        return self.attend_like(q, cache or (k, v))(q, k, v, inputs, cache, **options)
 
-    def attend_like(self, q: Tensor, cache: KVCache) -> Callable[..., Tensor]:
+    def attend_like(self, q: Tensor, cache: KVCache) -> Callable[..., Any]:
         """`attend` for tensors of these shapes and strides, which it then needn't read."""
         k, v = cache
         return self._with_layouts(q.stride(), k.shape, k.stride(), v.stride()).attend
@@ -54,19 +64,29 @@ class _WithLayouts:
         self._spec, self._group = spec, spec.num_heads // spec.num_kv_heads
         self._q_strides, self._k_shape, self._strides = q_strides, k_shape, (k_strides, v_strides)
         self._planners = [partial(self._plan, aligned) for aligned in (False, True)]
+        self._has_scales = spec.cache_format == "mla_fp8"
         self._warmed: set[Hashable] = set()
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, inputs: PyAttentionInputs, cache: KVCache | None
-    ) -> Tensor:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        inputs: PyAttentionInputs,
+        cache: KVCache | None,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         table = k  # with no cache, it is never read
         if cache is not None:
             (k, v), table = cache, inputs.kv_cache_kernel_block_id_device
         aligned = not (k.data_ptr() | v.data_ptr()) & 15
+        if self._has_scales and (k.data_ptr() | self._strides[0][0] | self._strides[0][1]) % 4:
+            check_alignment(k)
         if inputs.is_cuda_graph:
             self._warm_up(q, k, v, inputs, aligned)
         plan = self._planners[aligned]
-        return inputs.planned(plan, plan, on_device=True).run(q, k, v, table)
+        return inputs.planned(plan, plan, on_device=True).run(q, k, v, table, sinks, kv_scales)
 
     def _plan(self, aligned: bool, inputs: PyAttentionInputs) -> Step:
         has_prompts = not inputs.is_target_verify and inputs.max_seqlen * self._group > 16
@@ -113,7 +133,9 @@ def _shared_variant(
 ) -> Variant:
     """Layers with equal specs get the same object, and so share its binaries."""
     steps = (spec.head_dim, spec.v_head_dim, *k_strides[:-1], *v_strides[:-1])
-    aligned = k_strides[-1] == v_strides[-1] == 1 and starts_aligned and not math.gcd(*steps) % 8
+    is_contiguous = k_strides[-1] == v_strides[-1] == 1
+    in_16_bytes = 16 if is_quantised(spec) else 8
+    aligned = is_contiguous and starts_aligned and not math.gcd(*steps) % in_16_bytes
     return Variant(spec, choose_tiling(spec, tile_size, aligned), k_strides, v_strides)
 
 
@@ -125,7 +147,7 @@ def _check(spec: AttentionSpec) -> None:
         raise UnsupportedError(f"the triton backend doesn't take {spec.dtype}")
     if interpreted and spec.dtype == torch.bfloat16:
         raise UnsupportedError("Triton's interpreter multiplies torch.bfloat16 matrices wrongly")
-    if (size := max(spec.head_dim, spec.v_head_dim)) > _MAX_HEAD_DIM:
+    if (size := max(spec.head_dim, spec.v_head_dim)) > _MAX_HEAD_DIM and not spec.is_mla:
         raise UnsupportedError(
             f"the triton backend takes head sizes up to {_MAX_HEAD_DIM}, not {size}"
         )

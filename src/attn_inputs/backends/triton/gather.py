@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn_inputs.backends.triton.kernel import load_pages, load_vectors
+from attn_inputs.backends.triton.loads import load_pages, load_vectors
 from attn_inputs.kernels.float8 import from_float8
 from attn_inputs.kernels.launch import await_previous_kernel, jit
 

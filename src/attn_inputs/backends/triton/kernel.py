@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from attn_inputs.backends.triton.merge import NO_SCORE, partial_cells, store_output
-from attn_inputs.backends.triton.schedule import load_keys, load_queries
+from attn_inputs.backends.triton.loads import load_pages, load_parts, prefetch, unpaired
+from attn_inputs.backends.triton.merge import LOG2_E, NO_SCORE, store_output, store_partial
+from attn_inputs.backends.triton.schedule import load_keys, load_tile
 from attn_inputs.backends.window_kernel import key_range
 from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.kernels.launch import await_previous_kernel, jit
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _HUGE = tl.constexpr(2.0**24)  # from here on, float32 holds no fractions
 
 
@@ -26,30 +26,6 @@ def table_layout(k_shape: Sequence[int], inputs: PyAttentionInputs) -> tuple[tup
         return (0, 0), k_shape[0]
     table = inputs.kv_cache_kernel_block_id_device
     return table.stride(), table.shape[1] * k_shape[1]
-
-
-@jit()
-def load_vectors(
-    vectors: tl.tensor,  # a pointer to each
-    live: tl.tensor,
-    stride: tl.tensor,
-    FIRST: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DIM: tl.constexpr,
-) -> tl.tensor:
-    """Elements FIRST to FIRST + BLOCK of each vector. What is not live is never read."""
-    dims = FIRST + tl.arange(0, BLOCK)[None, :]
-    mask = live[:, None]
-    if FIRST + BLOCK > DIM:
-        mask &= dims < DIM
-    return tl.load(vectors[:, None] + dims.to(tl.int64) * stride, mask, 0.0)
-
-
-@jit()
-def load_pages(
-    table: tl.tensor, stride: tl.tensor, keys: tl.tensor, key_end: tl.tensor, PAGE: tl.constexpr
-) -> tl.tensor:
-    return tl.load(table + (keys.to(tl.uint32) // PAGE).to(tl.int32) * stride, keys < key_end, 0)
 
 
 @jit()
@@ -70,7 +46,44 @@ def _scaled_top(top: tl.tensor, factor: tl.tensor, exact_factor: tl.tensor) -> t
     return top * tl.where(tl.abs(top * factor) < _HUGE, factor, exact_factor)
 
 
-@jit(sizes=["last_page", "behind", "ahead"])
+@jit()
+def _in_float16(q: tl.tuple) -> tl.tuple:
+    """Each query in units of a power of two, chosen so that float16 has room for it."""
+    largest = tl.full([q[0].shape[0]], 2.0**-40, tl.float32)
+    for i in tl.static_range(len(q)):
+        largest = tl.maximum(largest, tl.max(tl.abs(q[i].to(tl.float32)), 1))
+    unit = _next_power_of_2(largest * 2.0**-14)
+    return [(part * (1 / unit)[:, None]).to(tl.float16) for part in q], unit
+
+
+@jit()
+def _scores(q: tl.tuple, k: tl.tuple, APART: tl.constexpr) -> tl.tensor:
+    """With `APART`, no product feeds another. Triton gives one that does to each of a program's
+    warp groups in whole, where the others are divided between them."""
+    scores = tl.dot(q[0], k[0].T, input_precision="ieee")
+    for i in tl.static_range(1, len(q)):
+        if APART:  # a plain sum would be folded into the product
+            scores = tl.fma(tl.dot(q[i], k[i].T, input_precision="ieee"), 1.0, scores)
+        else:
+            scores = tl.dot(q[i], k[i].T, scores, input_precision="ieee")
+    return scores
+
+
+@jit()
+def _accumulated(totals: tl.tuple, decay: tl.tensor, shares: tl.tensor, v: tl.tuple) -> tl.tuple:
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(totals)):
+        sums += (tl.dot(shares, v[i], totals[i] * decay[:, None], input_precision="ieee"),)
+    return sums
+
+
+@jit()
+def _held(pages: tl.tensor, last_page: tl.tensor) -> tl.tensor:
+    """A wrong id never leads outside the cache."""
+    return tl.minimum(pages.to(tl.uint32), last_page.to(tl.uint32)).to(tl.int64)
+
+
+@jit(sizes=["lse", "sinks", "kv_scales", "last_page", "behind", "ahead"])
 def attend(
     q: tl.tensor,
     k: tl.tensor,  # pages × PAGE × heads × dim, or tokens × heads × dim if PAGE is 0
@@ -79,6 +92,9 @@ def attend(
     items: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
+    lse: tl.tensor,
+    sinks: tl.tensor,
+    kv_scales: tl.tensor,
     q_strides: tl.tuple,
     table_strides: tl.tuple,
     last_page: tl.int32,
@@ -95,16 +111,23 @@ def attend(
     V_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    PARTS: tl.constexpr,  # of a value
+    PAIRED: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PAGE: tl.constexpr,
     K_STRIDES: tl.constexpr,  # page, entry, head, dim
     V_STRIDES: tl.constexpr,
+    FORMAT: tl.constexpr,
     WINDOWED: tl.constexpr,
     CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
+    LSE: tl.constexpr,
+    HAS_FLOAT8: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_previous_kernel(OVERLAP)
     item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    first_query, query_end, _, splits = load_queries(items, item)
+    first_query, query_end, slot = load_tile(items, item)
     origin, shift, first_key, key_end = load_keys(items, item)
     if first_query >= query_end:
         return
@@ -116,41 +139,58 @@ def attend(
         table += origin.to(tl.int64) * table_strides[0]
         # Pages are looked up an iteration early, so that keys and values stream without a stall.
         next_pages = load_pages(table, table_strides[1], first_key + lanes, key_end, PAGE)
+        far_pages = load_pages(table, table_strides[1], first_key + KEYS + lanes, key_end, PAGE)
 
+    # MLA's values are its keys' main parts, which are read once for both.
+    IS_MLA: tl.constexpr = FORMAT == "mla" or FORMAT == "mla_fp8"
+    K_PARTS: tl.constexpr = PARTS if IS_MLA else 1
+    K_PAIRED: tl.constexpr = PAIRED and IS_MLA
     queries = first_query + tl.arange(0, QUERIES)
     tokens, heads = queries // GROUP, kv_head * GROUP + queries % GROUP
     q += tokens.to(tl.int64) * q_strides[0] + heads.to(tl.int64) * q_strides[1]
-    q_main = load_vectors(q, queries < query_end, q_strides[2], 0, DIM_MAIN, DIM)
-    if DIM_REST:
-        q_rest = load_vectors(q, queries < query_end, q_strides[2], DIM_MAIN, DIM_REST, DIM)
+    q_parts = load_parts(
+        q, queries < query_end, q_strides[2], q.dtype.element_ty,
+        DIM_MAIN, DIM_REST, DIM, K_PARTS, K_PAIRED, "plain", HAS_FLOAT8,
+    )  # fmt: skip
+    scales = tl.full([QUERIES], scale, tl.float32)
+    if FORMAT == "fp8_cache":
+        scales *= tl.load(kv_scales)
+        if q.dtype.element_ty == tl.bfloat16:  # float8 becomes float16 in a quarter of the time
+            q_parts, units = _in_float16(q_parts)
+            scales *= units
+    dtype: tl.constexpr = q_parts[0].dtype
     # Every query of the tile sees the keys in this range, so they need no mask.
     clear_start = key_range((query_end - 1) // GROUP + shift, key_end, behind, ahead)[0]
     clear_end = key_range(first_query // GROUP + shift, key_end, behind, ahead)[1]
-    to_log2 = (softcap if CAPPED else scale) * _LOG2_E
+    to_log2 = (softcap if CAPPED else scales) * LOG2_E
     exact_to_log2 = _next_power_of_2(to_log2)
 
     top = tl.full([QUERIES], NO_SCORE, tl.float32)
     weight = tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, V_BLOCK], tl.float32)
+    V_PARTS: tl.constexpr = 2 * PARTS if PAIRED else PARTS
+    totals = (tl.zeros([QUERIES, V_BLOCK // V_PARTS], tl.float32),) * V_PARTS
     for start in range(first_key, key_end, KEYS):
         keys = start + lanes
         live = keys < key_end
         if PAGE:
-            pages = tl.minimum(next_pages.to(tl.uint32), last_page.to(tl.uint32)).to(tl.int64)
+            pages = _held(next_pages, last_page)
             # Spelled so that the compiler sees when entries are the same in every iteration.
             entries = first_key + lanes if KEYS % PAGE == 0 else keys
             entries = (entries.to(tl.uint32) % PAGE).to(tl.int64)
             next_pages = load_pages(table, table_strides[1], keys + KEYS, key_end, PAGE)
+            if PREFETCH:
+                far = _held(far_pages, last_page) * K_STRIDES[0]
+                prefetch(k + far + ((keys + KEYS).to(tl.uint32) % PAGE) * K_STRIDES[1], DIM)
+                far_pages = load_pages(table, table_strides[1], keys + 2 * KEYS, key_end, PAGE)
         else:
             pages, entries = 0, (origin + keys).to(tl.int64)
-        k_vectors = k + pages * K_STRIDES[0] + entries * K_STRIDES[1]
-        k_main = load_vectors(k_vectors, live, K_STRIDES[3], 0, DIM_MAIN, DIM)
-        scores = tl.dot(q_main, k_main.T, input_precision="ieee")
-        if DIM_REST:
-            k_rest = load_vectors(k_vectors, live, K_STRIDES[3], DIM_MAIN, DIM_REST, DIM)
-            scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
+        k_parts = load_parts(
+            k + pages * K_STRIDES[0] + entries * K_STRIDES[1], live, K_STRIDES[3], dtype,
+            DIM_MAIN, DIM_REST, DIM, K_PARTS, K_PAIRED, FORMAT, HAS_FLOAT8,
+        )  # fmt: skip
+        scores = _scores(q_parts, k_parts, IS_MLA and QUERIES >= 64)
         if CAPPED:
-            scores = 2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1  # tanh
+            scores = 2 * tl.sigmoid(scores * (2 * scales / softcap)[:, None]) - 1  # tanh
         if (start < clear_start) | (start + KEYS > clear_end):
             positions = (tokens + shift - start)[:, None]
             first_seen, seen_end = key_range(positions, key_end - start, behind, ahead)
@@ -164,17 +204,22 @@ def attend(
         shares = tl.exp2(scores * factor[:, None] - new_top[:, None])
         decay = tl.exp2(top - new_top)
         top, weight = new_top, weight * decay + tl.sum(shares, 1)
-        v_vectors = v + pages * V_STRIDES[0] + entries * V_STRIDES[1]
-        values = load_vectors(v_vectors, live, V_STRIDES[3], 0, V_BLOCK, V_DIM)
-        total *= decay[:, None]
-        total = tl.dot(shares.to(values.dtype), values, total, input_precision="ieee")
+        v_parts = k_parts
+        if not IS_MLA:
+            v_parts = load_parts(
+                v + pages * V_STRIDES[0] + entries * V_STRIDES[1], live, V_STRIDES[3], dtype,
+                V_BLOCK, 0, V_DIM, PARTS, PAIRED, FORMAT, HAS_FLOAT8,
+            )  # fmt: skip
+        totals = _accumulated(totals, decay, shares.to(dtype), v_parts)
 
-    weight = tl.where(weight == 0, 1.0, weight)  # no keys: the output is zeros
-    total *= (1 / weight)[:, None]
-    if splits == 1:
-        store_output(out, total, queries, query_end, kv_head, KV_HEADS, GROUP, V_DIM)
+    top = tl.where(tl.abs(top) < _HUGE, top, top * (to_log2 / exact_to_log2))  # see `_scaled_top`
+    if PAIRED:
+        totals = unpaired(totals)
+    if FORMAT == "fp8_cache":
+        totals = [total * tl.load(kv_scales + 1) for total in totals]
+    sums, live_queries = (totals, top, weight), queries < query_end
+    if slot < 0:
+        place = (queries, live_queries, kv_head, 0)
+        store_output((out, lse, sinks), sums, place, KV_HEADS, GROUP, V_DIM, SINKS, LSE)
     else:
-        cells = partial_cells(partials, tl.program_id(0), queries - first_query, QUERIES, V_BLOCK)
-        tl.store(cells[:, None] + tl.arange(0, V_BLOCK), total, (queries < query_end)[:, None])
-        tl.store(cells + V_BLOCK, top, queries < query_end)
-        tl.store(cells + V_BLOCK + 1, weight, queries < query_end)
+        store_partial(partials, slot * KV_HEADS + kv_head, sums, live_queries, V_BLOCK)

@@ -18,7 +18,7 @@ from attn_inputs.kernels.launch import Kernel, Launch
 Strides = tuple[int, ...]
 
 _EAGER_UNSPLIT_KEYS = 1024  # splitting so few costs the host more than it saves the device
-_MERGED_VECTORS = 64  # what one program of `merge` loads at a time
+_MERGED_DIMS = 128  # of a value, that one program of `merge` takes
 
 
 class Variant:
@@ -30,18 +30,22 @@ class Variant:
         programs = hardware.describe(spec.device).processors * tiling.programs_per_processor
         self._target = max(1, programs // spec.num_kv_heads)  # items that fill the device
         v_block = padded(spec.v_head_dim)
-        self.partial_size = tiling.queries * (v_block + PARTIAL_EXTRA.value)
+        # Room for the most that any lengths could make, wrong ones too.
+        slots = self._target * (1 + tiling.tails) * spec.num_kv_heads
+        self.partials_size = slots * tiling.queries * (v_block + PARTIAL_EXTRA.value)
+        self.merges_per_item = spec.num_kv_heads * -(-v_block // _MERGED_DIMS)
 
         tile = {"GROUP": self._group, "QUERIES": tiling.queries}
         output = {"KV_HEADS": spec.num_kv_heads, "V_DIM": spec.v_head_dim, "V_BLOCK": v_block}
+        output |= {"SINKS": spec.sinks, "LSE": spec.lse}
         dim_main, dim_rest = dim_blocks(spec.head_dim)
-        merged_queries = 2 if tiling.queries == 16 else 16
         self._schedule = Kernel(
             schedule,
             spec.device,
             **tile,
             KEYS=tiling.keys,
             MIN_SPLIT_KEYS=tiling.min_split_keys,
+            TAILS=tiling.tails,
             PAGED=spec.page_size is not None,
         )
         self.attend = Kernel(
@@ -52,12 +56,16 @@ class Variant:
             DIM=spec.head_dim,
             DIM_MAIN=dim_main,
             DIM_REST=dim_rest,
+            PARTS=tiling.parts,
+            PAIRED=tiling.paired,
+            PREFETCH=tiling.prefetch,
             KEYS=tiling.keys,
             PAGE=spec.page_size or 0,
             K_STRIDES=(0, *k_strides)[-4:],
             V_STRIDES=(0, *v_strides)[-4:],
             WINDOWED=spec.window is not None,
             CAPPED=spec.softcap is not None,
+            FORMAT=spec.cache_format,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **({"maxnreg": tiling.registers} if tiling.registers else {}),
@@ -67,8 +75,7 @@ class Variant:
             spec.device,
             **tile,
             **output,
-            BLOCK_QUERIES=merged_queries,
-            BLOCK_SPLITS=_MERGED_VECTORS // merged_queries,
+            DIMS=min(v_block, _MERGED_DIMS),
         )
 
     def plan(self, inputs: PyAttentionInputs, q_strides: Strides, k_shape: torch.Size) -> "Step":
@@ -82,8 +89,9 @@ class Variant:
         step, launch, tensors = self._prepare(inputs, q.stride(), k.shape)
         partials, out = q.new_empty(1, dtype=torch.float32), q.new_empty(1)
         launch.compile(*tensors)
-        step.attend.compile(q, k, v, key_source(k, inputs)[0], step.items, partials, out)
-        step.merge.compile(step.items, partials, out)
+        optional = [partials] * step.optional
+        step.attend.compile(q, k, v, key_source(k, inputs)[0], step.items, partials, out, *optional)
+        step.merge.compile(step.items, partials, out, *optional[:2])
 
     def _prepare(
         self, inputs: PyAttentionInputs, q_strides: Strides, k_shape: torch.Size
@@ -104,14 +112,14 @@ class Variant:
         step = Step(
             variant=self,
             items=items,
-            split_programs=split_items * spec.num_kv_heads,
+            split_items=split_items,
             output_shape=(tokens, spec.num_heads, spec.v_head_dim),
             scalars=(q_strides, table_strides, k_shape[0] - 1, *self._reach),
         )
         return step, launch, (items, cu_seqlens, key_field)
 
     def _most_items(self, inputs: PyAttentionInputs) -> tuple[int, int]:
-        """Of any step within these scalars: all its items, and those of split tiles."""
+        """Of any step within these scalars: all its items, and its leaders."""
         tiling, rows, tokens = self._tiling, inputs.batch_size, inputs.total_tokens
         # Each row, and the padding, may end in a part of a tile.
         tiles = tokens * self._group // tiling.queries + rows + 1
@@ -123,7 +131,7 @@ class Variant:
             share = longest * self._target // max(inputs.context_total_kv_length, 1)
             splits = min(splits, share) if longest > _EAGER_UNSPLIT_KEYS else 0
         split_items = min(self._target, tiles * splits) if splits > 1 else 0
-        return min(tiles + split_items, tiles * max(splits, 1)), split_items
+        return min(tiles + split_items, tiles * (max(splits, 1) + tiling.tails)), split_items
 
 
 @dataclass
@@ -132,24 +140,39 @@ class Step:
 
     variant: Variant
     items: Tensor
-    split_programs: int
+    split_items: int
     output_shape: tuple[int, int, int]
     scalars: tuple[object, ...]
 
     def __post_init__(self) -> None:
         variant, spec = self.variant, self.variant.spec
         programs = len(self.items) * spec.num_kv_heads
-        self.attend = variant.attend.bind(programs, *self.scalars, spec.scale, spec.softcap or 0.0)
-        self.merge = variant.merge.bind(self.split_programs)
-        self._partials = self.split_programs * variant.partial_size
-        self._unused = None if self._partials else self.items.view(torch.float32)
+        # A spec with no use for the LSE, the sinks and the scales has None for all three.
+        self.optional = 3 * (spec.lse or spec.sinks or spec.cache_format == "fp8_cache")
+        unset = [None] * (3 - self.optional)
+        scalars = (*unset, *self.scalars, spec.scale, spec.softcap or 0.0)
+        self.attend = variant.attend.bind(programs, *scalars)
+        self.merge = variant.merge.bind(self.split_items * variant.merges_per_item, *unset[:2])
+        self._partials = variant.partials_size if self.split_items else 0
+        self._unused = self.items.view(torch.float32)
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: Tensor,
+        sinks: Tensor | None,
+        kv_scales: Tensor | None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         out = q.new_empty(*self.output_shape)  # quicker than passing the tuple
-        if self._unused is not None:
-            self.attend(q, k, v, table, self.items, self._unused, out)
-            return out
-        partials = q.new_empty(self._partials, dtype=torch.float32)
-        self.attend(q, k, v, table, self.items, partials, out)
-        self.merge(self.items, partials, out)
-        return out
+        unused, lse = self._unused, None
+        partials = unused.new_empty(self._partials) if self._partials else unused
+        optional: list[Tensor] = []
+        if self.optional:
+            lse = unused.new_empty(*self.output_shape[:2]) if self.variant.spec.lse else None
+            optional = [unused if x is None else x for x in (lse, sinks, kv_scales)]
+        self.attend(q, k, v, table, self.items, partials, out, *optional)
+        if self._partials:
+            self.merge(self.items, partials, out, *optional[:2])
+        return out if lse is None else (out, lse)
