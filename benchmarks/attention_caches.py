@@ -6,7 +6,6 @@ import flashinfer
 import torch
 
 from attn_inputs import MLAAttention, ops
-from attn_inputs.backends import KVCache
 from benchmarks import attention_workload as workload
 from benchmarks.attention_workload import LLAMA_8B, Heads, Workload, kernel_us, ragged
 from benchmarks.timing import memory_bandwidth, print_table, verdict
@@ -25,15 +24,10 @@ MLA_SCALE = 192**-0.5
 MLA_DECODES = [(16, 5, 3000), (16, 50, 9000), (16, 200, 5000), (128, 50, 9000), (128, 120, 5000)]
 
 
-def as_fp8(work: Workload) -> list[KVCache]:
-    """Twice as many, so that L2 is no more help. The scales are 1."""
-    return [tuple(x.to(FP8) for x in cache) for cache in work.caches * 2]
-
-
 def fp8_rows() -> Iterator[list[object]]:
     for heads, rows, longest in FP8_DECODES:
         work = Workload(heads, [1] * rows, ragged(rows, longest))
-        caches = as_fp8(work)
+        caches = work.fp8_caches()
         ours = work.triton_kernel("decode", kv_scales=torch.ones(2, device="cuda"))
         wrappers = [workload.FlashInferDecode(work, cores, FP8).wrapper for cores in (True, False)]
         theirs = [lambda cache, w=w, q=work.q: w.run(q, cache) for w in wrappers]

@@ -116,7 +116,9 @@ def extras_rows() -> Iterator[list[object]]:
         # They take turns, since a GPU's clock drifts by more than they differ.
         rounds = [[workload.kernel_us(k, work.caches) for k in kernels] for _ in range(3)]
         plain, *others = map(statistics.median, zip(*rounds, strict=True))
-        yield [name, f"{max(keys):,}", plain, *others, verdict(max(others) <= 1.03 * plain)]
+        fp8 = work.triton_kernel(phase, kv_scales=torch.ones(2, device="cuda"))
+        times = plain, *others, workload.kernel_us(fp8, work.fp8_caches())
+        yield [name, f"{max(keys):,}", *times, verdict(max(others) <= 1.03 * plain)]
 
 
 def main() -> None:
@@ -133,7 +135,7 @@ def main() -> None:
     )
     print_table(
         f"Sinks and the LSE, µs, with heads of {LLAMA_8B.name}",
-        ["Rows", "Longest", "Neither", "Sinks", "LSE", "≤ 3 %"],
+        ["Rows", "Longest", "Neither", "Sinks", "LSE", "fp8 cache", "Sinks and LSE ≤ 3 %"],
         extras_rows(),
     )
 

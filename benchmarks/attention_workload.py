@@ -91,6 +91,10 @@ class Workload:
         heads = self.heads
         return tuple(self._random(*shape, heads.keys, dim) for dim in (heads.dim, heads.v_dim))
 
+    def fp8_caches(self) -> list[KVCache]:
+        """Twice as many, so that L2 is no more help. The scales are 1."""
+        return [tuple(x.to(torch.float8_e4m3fn) for x in cache) for cache in self.caches * 2]
+
     def graph_view(self, phase: str) -> PyAttentionInputs:
         """The step as a graph has it, knowing only that no row is longer than `MAX_SEQ_LEN`."""
         static = StaticInputs(self.config)

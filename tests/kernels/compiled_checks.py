@@ -157,7 +157,7 @@ def test_every_tile_fits_shared_memory(capability):
     assert sum(launch.name == "attend" for launch in gpu.launches) == 16
 
 
-@capabilities
+@pytest.mark.parametrize("capability", [90, 100, 120])  # sm_80 is sm_120 with more memory
 def test_every_tile_of_the_widest_heads_and_the_other_caches_fits(capability):
     mla = MLAAttention(16, scale=0.1, backend="triton")
     with fake_gpu(capability) as gpu, without_machine_code():

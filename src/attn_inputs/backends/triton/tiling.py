@@ -56,6 +56,9 @@ def choose_tiling(spec: AttentionSpec, queries: int, aligned: bool) -> Tiling:
         # keys and values take turns in one buffer, and from 64 queries up ptxas 12.8 can then
         # leave the values' descriptor uninitialised, which gives wrong results.
         tiling = Tiling(min(queries, 32), 32, 4, 2, min_split_keys=128)
+    elif not is_hopper and queries > 16 and spec.v_head_dim > 256:
+        # Only Hopper has room for the sums of 64 such queries.
+        tiling = Tiling(32, 32, 4, 3, parts=8, paired=is_quantised(spec), tails=True)
     else:
         # The largest tile leaves each thread too few registers, except on Hopper.
         tiling = _fastest(spec, queries if is_hopper else min(queries, 128))
