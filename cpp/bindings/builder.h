@@ -198,8 +198,8 @@ class StepBuffers : public Buffers {
         const py::object name = borrow(key), value = borrow(item);
         Column* const column = find_extra(name);
         const auto read = [&](py::handle from) {
-          return column && read_extra(from, *column, form_of(*column), column->length(totals),
-                                      writer.extras[columns->index_of(*column)]);
+          return column && extra_reader_.read(from, form_of(*column), column->length(totals),
+                                              writer.extras[columns->index_of(*column)]);
         };
         if (!read(value) && !read(convert_extra_(name, value, totals.rows, totals.tokens))) {
           throw std::logic_error("an extra was converted to the wrong form");
@@ -213,6 +213,7 @@ class StepBuffers : public Buffers {
   }
 
   std::vector<Memory> held_;
+  ExtraReader extra_reader_;
   py::object convert_extra_;
   std::vector<char> was_given_ = std::vector<char>(extras.size());
   Ints requests_, ids_;
@@ -300,6 +301,8 @@ inline py::object call_release(py::handle self, Arguments a) {
 }
 
 inline void bind_builder(py::module_& module) {
+  py::object floating = py::module_::import("numpy").attr("floating");
+  ExtraReader::numpy_floating = reinterpret_cast<PyTypeObject*>(floating.release().ptr());
   module.attr("REQUEST_BYTES") = sizeof(RequestBlocks) + sizeof(WritePosition);
   py::class_<StepBuffers, Buffers> type(module, "StepBuffers");
   type.def(py::init(&make_step_buffers), "setup"_a, "limits"_a, "groups"_a, "request_tables"_a,

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -76,6 +78,47 @@ DTYPES = (
         torch.double,
     ),
 )
+
+
+FORMS = {
+    "array": lambda x: x,
+    "transposed": lambda x: x.T.copy().T,
+    "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+    "tensor": lambda x: torch.from_numpy(x.T.copy()).T,
+    "lists": np.ndarray.tolist,
+    "tuples of numpy's numbers": lambda x: tuple(map(tuple, x)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_any_type_is_taken_if_the_column_holds_its_values(form):
+    integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    names = ["bool", *integers, "float32", "float64"]
+    builder = make_builder(extras={f"x{n}": Extra("rows", n, shape=(3,)) for n in names})
+    for source, target in product(names, repeat=2):
+        for edge in (1, np.iinfo(source).min, np.iinfo(source).max) if "int" in source else (1,):
+            values = np.array([[0, 1, 0], [1, 1, edge]], source)
+            call = partial(builder.decode, [0, 0], extras={f"x{target}": form(values)})
+            room = range(2) if target == "bool" else None
+            if "int" in target:
+                room = range(np.iinfo(target).min, np.iinfo(target).max + 1)
+            if (source == "bool" != target) or ("float" in source and room):
+                with pytest.raises(TypeError):
+                    call()
+            elif room and edge not in room:
+                with pytest.raises(ValueError, match="can't hold"):
+                    call()
+            else:
+                found = getattr(call().extras, f"x{target}_device").numpy()
+                np.testing.assert_array_equal(found, values.astype(target), strict=True)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_range_and_a_lazily_negated_tensor_give_their_values(rows):
+    negated = (torch.ones(rows) * 2j).conj().imag
+    inputs = make_builder().decode([0] * rows, extras={"ids": range(rows), "temperature": negated})
+    assert inputs.extras.ids.tolist() == [0, 1][:rows]
+    assert inputs.extras.temperature.tolist() == [-2] * rows
 
 
 def test_every_dtype_holds_its_extremes(kernel_device):

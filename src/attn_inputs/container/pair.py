@@ -6,9 +6,10 @@ import torch
 
 from attn_inputs import _native
 from attn_inputs.container import transfer
+from attn_inputs.container.extras import names_of_extras
 from attn_inputs.container.memory import Download, check_can_upload, uploaded
 from attn_inputs.container.names import not_a_pair
-from attn_inputs.container.sides import Place, note_equal, places
+from attn_inputs.container.sides import Place, note_equal
 from attn_inputs.schema.devices import default_device, parse_device
 from attn_inputs.schema.fields import TENSOR_FIELDS
 
@@ -151,9 +152,8 @@ def _place_of(inputs: "PyAttentionInputs", name: str) -> Place:
         raise TypeError(f"pair takes a field's name, not {type(name).__name__}")
     if field := _FIELDS.get(name):
         return Place(inputs, field.name, field.device_name, field)
-    for place in places(inputs):
-        if not place.field and name in (place.host_name, place.device_name):
-            return place
+    if (bare := name.removesuffix("_device")) in names_of_extras(inputs):
+        return Place(inputs.extras, bare, f"{bare}_device", None)
     raise AttributeError(not_a_pair(name))
 
 

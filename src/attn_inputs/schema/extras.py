@@ -114,9 +114,9 @@ def as_tensor(values: Any, dtype: "torch.dtype", label: str) -> "torch.Tensor":
 
     if isinstance(values, torch.Tensor):
         if values.dtype == dtype:
-            return torch.Tensor.contiguous(values.detach())
+            return torch.Tensor.contiguous(values.detach().resolve_neg())
         values = values.detach()
-        values = (values.double() if values.is_floating_point() else values).resolve_conj().numpy()
+        values = (values.double() if values.is_floating_point() else values).numpy(force=True)
     array = _numbers(values, label)
     kinds = "iuf" if dtype.is_floating_point else "biu" if dtype == torch.bool else "iu"
     if array.size and array.dtype.kind not in kinds and not _holds_huge_integers(array):

@@ -173,7 +173,7 @@ def _checked_tables(
 def _converted_extra(
     config: BatchConfig, name: Any, values: Any, rows: int, tokens: int
 ) -> torch.Tensor:
-    """For what the extension doesn't read itself: rarer forms, and every mistake."""
+    """For what the extension doesn't read itself: narrow floats, rare forms and every mistake."""
     if not isinstance(name, str) or name not in config.extras:
         hint = suggestion(str(name), list(config.extras))
         raise ValueError(f"the config has no extra {name!r}{hint}")
