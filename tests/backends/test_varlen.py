@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attn_inputs.attention.dispatcher import Dispatcher
 from attn_inputs.backends import varlen
 from attn_inputs.testing import CASES, check_case, dense_attention
 
@@ -45,6 +46,8 @@ def paged_calls(monkeypatch):
 
     monkeypatch.setattr(varlen, "varlen_attn", stand_in)
     monkeypatch.setattr(varlen, "check_flash_tensors", lambda *_: None)
+    # Later tests must not inherit a backend that skipped that check.
+    monkeypatch.setattr(Dispatcher, "by_name", {})
     return calls
 
 

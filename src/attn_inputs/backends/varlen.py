@@ -17,7 +17,7 @@ from attn_inputs.backends.packing import (
     with_aligned_vectors,
 )
 from attn_inputs.backends.protocol import AttentionSpec, KVCache, UnsupportedError
-from attn_inputs.backends.sinks import add_sinks
+from attn_inputs.backends.results import finish
 from attn_inputs.container.inputs import PyAttentionInputs
 
 _MAX_HEAD_DIM = 256
@@ -79,9 +79,7 @@ class VarlenBackend:
             return output
         # For a query with no keys, the kernel gives +inf.
         lse = lses[0][..., 0].nan_to_num(math.nan, -math.inf, -math.inf).contiguous()
-        if sinks is not None:
-            output, lse = add_sinks(output, lse, sinks)
-        return (output, lse) if spec.lse else output
+        return finish(spec, output, lse, sinks)
 
     def _attend(
         self,

@@ -14,7 +14,7 @@ from attn_inputs.backends.packing import (
     with_aligned_vectors,
 )
 from attn_inputs.backends.protocol import BASIC_FEATURES, AttentionSpec, KVCache, UnsupportedError
-from attn_inputs.backends.sinks import add_sinks
+from attn_inputs.backends.results import finish
 from attn_inputs.backends.triton.kernel import key_source
 from attn_inputs.container.inputs import PyAttentionInputs
 
@@ -45,7 +45,7 @@ class FlashInferBackend:
         cache: KVCache | None,
         sinks: Tensor | None = None,
         kv_scales: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor | None]:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         k, v = cache or (k, v)
         if self._spec.is_mla:
             table = inputs.kv_cache_kernel_block_id_device
@@ -53,9 +53,7 @@ class FlashInferBackend:
             out, lse = inputs.planned(settings, MlaPlan(*settings)).run(q, k, table.contiguous())
         else:
             out, lse = self._attend(q, k, v, inputs, kv_scales)
-        if sinks is not None and lse is not None:
-            out, lse = add_sinks(out, lse, sinks)
-        return (out, lse) if self._spec.lse else out
+        return finish(self._spec, out, lse, sinks)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, inputs: PyAttentionInputs, kv_scales: Tensor | None

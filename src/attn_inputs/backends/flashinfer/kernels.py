@@ -6,9 +6,10 @@ The modules are not public, so the release is checked. What they plan is passed 
 """
 
 import re
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -155,15 +156,13 @@ class MlaModule:
             schedule_words=9 * _MLA_WORK_ITEMS + 5 * (processors + 4),
         )
         self._scratch = _sized_like(self.workspace.scratch_bytes, spec.device)
-        self._compiled: Any = (
-            import_module("flashinfer.jit")
-            .gen_batch_mla_module(
-                "fa3" if is_hopper(spec.device) else "fa2",
-                *(spec.dtype, spec.dtype, spec.dtype, torch.int32, LATENT, ROPE),
-                use_profiler=False,
-            )
-            .build_and_load()
+        build = import_module("flashinfer.jit").gen_batch_mla_module(
+            "fa3" if is_hopper(spec.device) else "fa2",
+            *(spec.dtype, spec.dtype, spec.dtype, torch.int32, LATENT, ROPE),
+            use_profiler=False,
         )
+        # The adapter would copy each schedule, which is 0.6 MB, once more on the host.
+        self._compiled = replace(build, post_load_adapter=None).build_and_load()
 
     def plan(
         self,
@@ -172,11 +171,12 @@ class MlaModule:
         causal: bool,
     ) -> object:
         """Fill `schedule`, and return what `run` needs to read it."""
-        with torch.device("cpu"):  # FlashInfer pins a copy on the default device
-            pinned = torch.empty(len(schedule), dtype=torch.int32, pin_memory=True)
-            return self._compiled.plan(
-                self._scratch, schedule, pinned, *lengths, self.spec.num_heads, LATENT, causal
-            )
+        pinned = torch.empty(len(schedule), dtype=torch.int32, device="cpu", pin_memory=True)
+        planned = self._compiled.plan(
+            self._scratch, schedule, pinned, *lengths, self.spec.num_heads, LATENT, causal
+        )
+        schedule.copy_(pinned, non_blocking=True)
+        return planned[0]
 
     def run(
         self,
