@@ -1,5 +1,6 @@
 """The engine before the port: it makes its own metadata, graphs and attention calls."""
 
+import gc
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
@@ -71,6 +72,7 @@ class Engine:
         return logits[batch.ends - 1].argmax(-1)
 
     def capture(self) -> None:
+        gc.collect()  # collecting some dead graph during a capture would abort it
         pool = torch.cuda.graph_pool_handle()
         for rows in (MAX_BATCH_SIZE, 2, 1):
             fixed = Batch(*(torch.full([rows], x, device=self.model.device) for x in PADDING))
