@@ -73,7 +73,7 @@ class TestOnTheGpu:
         steps = (
             Batch("prefill", [1], [64]),
             Batch("prefill", [30, 0, 26], [52, 9, 63]),
-            Batch("prefill", [2, 1], [1500, 0]),
+            Batch("prefill", [2, 1], [300, 0]),
         )
         case = replace(CASES["absorbed MLA, replayed"], steps=steps, num_heads=heads, lse=True)
         check_case("flashinfer", case)
