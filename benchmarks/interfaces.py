@@ -20,6 +20,7 @@ from attn_inputs import (
     PyAttentionInputs,
     StaticInputs,
 )
+from attn_inputs.container.door import Pages, for_attention
 from attn_inputs.schema.fields import TENSOR_NAMES
 from benchmarks.timing import DEVICE, host_us, print_table, verdict
 
@@ -116,8 +117,10 @@ def load_rows(rows: int) -> Iterator[list[object]]:
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
                 forward(view)
         loads.append(partial(static.copy_from, view=view))
+    pages = Pages(*cache[0].shape[:2])
     for name, source in sources.items():
-        yield [rows, name, *(host_us(partial(load, source), 50) for load in loads)]
+        times = [host_us(partial(load, source), 50) for load in loads]
+        yield [rows, name, *times, host_us(partial(for_attention, source, pages), 20)]
 
 
 def with_numpy(setting: Setting, out: dict[str, np.ndarray]) -> None:
@@ -187,8 +190,9 @@ def main() -> None:
     header += ["verify", "table given", "lists given", "lists ≤ 2× arrays"]
     print_table("Host µs a step, by form of input", header, step_rows())
     print_table("Host µs to give blocks", ["blocks", "form", "assign", "append"], block_rows())
-    header = ["rows", "source", "own kernels", "`Attention`"]
-    print_table("Host µs for `copy_from`", header, (r for n in (8, 256) for r in load_rows(n)))
+    sizes = (8, 256, 2560) if DEVICE == "cuda" else (8,)  # there, each load also plans for sdpa
+    header = ["rows", "source", "own kernels", "`Attention`", "with no view, each eager layer"]
+    print_table("Host µs for `copy_from`", header, (r for n in sizes for r in load_rows(n)))
     header = ["rows", "ours", "numpy", "ratio", "≥ 2×"]
     print_table("µs a decode step on the CPU", header, map(cpu_row, (1, 37, 410, 4096)))
     header = ["statement", "ns", "a read ≤ a plain property"]
