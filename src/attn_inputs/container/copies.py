@@ -8,7 +8,7 @@ import torch
 
 from attn_inputs.container.extras import OwnExtras, names_of_extras
 from attn_inputs.container.groups import GROUPED_NAMES
-from attn_inputs.container.sides import held, note_all_equal, without_stale_sides
+from attn_inputs.container.sides import held, note_equal, places, without_stale_sides
 from attn_inputs.schema.config import BatchConfig
 from attn_inputs.schema.fields import CARRIED, FIELD_NAMES
 
@@ -71,7 +71,7 @@ def _assign(inputs: "PyAttentionInputs", contents: dict[str, Any]) -> None:
     for owner, values in (inputs, contents["fields"]), (inputs.extras, contents["extras"]):
         for name, value in values.items():
             setattr(owner, name, value)
-    note_all_equal(inputs)
+    note_equal(inputs, places(inputs))
 
 
 def clone(inputs: "PyAttentionInputs", memo: dict[int, Any] | None = None) -> "PyAttentionInputs":

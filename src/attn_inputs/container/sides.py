@@ -1,6 +1,5 @@
 """What a container holds on each side, and whether a device side still matches its host's."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attn_inputs._native import Sent
@@ -54,31 +53,40 @@ class Place(NamedTuple):
         return self._replace(owner=inputs if self.field else inputs.extras)
 
 
-def places(inputs: "PyAttentionInputs") -> Iterator[Place]:
-    """A field's lists come before its plain tensors, which may only show an entry of theirs."""
-    for field in TENSOR_FIELDS:
-        if field.by_group:
-            yield Place(inputs, field.list_names[0], field.list_names[1], field)
-        yield Place(inputs, field.name, field.device_name, field)
-    for name in names_of_extras(inputs):
-        yield Place(inputs.extras, name, f"{name}_device", None)
+# A field's lists come before its plain tensors, which may only show an entry of theirs.
+_NAMES = [
+    (names[0], names[1], field)
+    for field in TENSOR_FIELDS
+    for names in (field.list_names, field.names[:2])
+    if names
+]
+
+
+def places(inputs: "PyAttentionInputs") -> list[Place]:
+    """Those of the extras, and of the fields that are set on either side."""
+    read = held if inputs.lengths_are_bounds else getattr
+    found = [
+        Place(inputs, host, device, field)
+        for host, device, field in _NAMES
+        if _is_set(read(inputs, host)) or _is_set(getattr(inputs, device))
+    ]
+    extras = names_of_extras(inputs)
+    return found + [Place(inputs.extras, name, f"{name}_device", None) for name in extras]
 
 
 def note_equal(inputs: "PyAttentionInputs", equal: list[Place]) -> None:
-    """Note that we have made these sides of a hand-filled container equal."""
+    """Note that we have made a hand-filled container's sides equal, where it has both."""
     sent = dict(inputs._sent or {})  # a shallow copy shares the old one
     for place in equal:
-        _, host_name, device_name, field = place
         host, device = place.host, place.device
+        if not (_is_set(host) and _is_set(device)):
+            continue
+        _, host_name, device_name, field = place
         is_lengths = field is not None and field.is_length and not field.is_table
         version_of = compat.version_of if is_lengths and not device.is_inference() else None
-        unowned, names = Place(None, *place[1:]), (host_name, device_name)
+        unowned, names = Place(None, host_name, device_name, field), (host_name, device_name)
         sent[place.key] = Sent(unowned, names, (host, device), not field, is_lengths, version_of)
     inputs._sent = sent
-
-
-def note_all_equal(inputs: "PyAttentionInputs") -> None:
-    note_equal(inputs, [p for p in places(inputs) if _is_set(p.host) and _is_set(p.device)])
 
 
 def without_stale_sides(inputs: "PyAttentionInputs") -> "PyAttentionInputs":
@@ -109,4 +117,4 @@ def with_edited_lengths(inputs: "PyAttentionInputs", *, host_wins: bool) -> "PyA
 
 
 def _is_set(side: Any) -> bool:
-    return bool(side) if isinstance(side, tuple) else side is not None
+    return side is not None and (type(side) is not tuple or bool(side))

@@ -9,7 +9,7 @@ from attn_inputs._native import ExpiredInputsError, check_below, host_lengths
 from attn_inputs.container.memory import check_can_upload, uploaded
 from attn_inputs.container.plans import written_in_place
 from attn_inputs.container.reading import accept_upload
-from attn_inputs.container.sides import Place, note_all_equal, note_equal, places
+from attn_inputs.container.sides import Place, note_equal, places
 from attn_inputs.schema.fields import FIELD_INDEX
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def upload(inputs: "PyAttentionInputs") -> None:
     check_can_upload(inputs.device)
     if inputs._buffers is None:
-        _send(inputs, list(places(inputs)))
-        note_all_equal(inputs)
+        _send(inputs, chosen := places(inputs))
+        note_equal(inputs, chosen)
         return
     core = inputs._buffers.core
     was_written = core.lengths_were_written()
@@ -64,7 +64,7 @@ def _check_edits(inputs: "PyAttentionInputs") -> None:
 def _send(inputs: "PyAttentionInputs", chosen: list[Place]) -> None:
     # What each device address holds. Where fields share one, only the first may overwrite it.
     holds: dict[int, torch.Tensor | None] = {
-        twin.data_ptr(): None for host, twin in _twins(inputs) if host is None
+        twin.data_ptr(): None for host, twin in _twins(chosen) if host is None
     }
 
     def send(host: torch.Tensor | None, twin: torch.Tensor | None) -> torch.Tensor | None:
@@ -87,10 +87,10 @@ def _send(inputs: "PyAttentionInputs", chosen: list[Place]) -> None:
             setattr(place.owner, place.device_name, twin)
 
 
-def _twins(inputs: "PyAttentionInputs") -> list[tuple[torch.Tensor | None, torch.Tensor]]:
+def _twins(among: list[Place]) -> list[tuple[torch.Tensor | None, torch.Tensor]]:
     """Every device tensor, with its host side."""
     found: list[tuple[torch.Tensor | None, torch.Tensor]] = []
-    for place in places(inputs):
+    for place in among:
         if place.is_list:
             pairs = zip(chain(place.host, repeat(None)), place.device, strict=False)
             found += [(host, twin) for host, twin in pairs if twin is not None]
@@ -103,7 +103,7 @@ def is_shared(inputs: "PyAttentionInputs", host: torch.Tensor, twin: torch.Tenso
     """Whether writing `twin` would also change another of the container's fields."""
     return twin is not None and any(
         other.data_ptr() == twin.data_ptr() and its_host is not host
-        for its_host, other in _twins(inputs)
+        for its_host, other in _twins(places(inputs))
     )
 
 

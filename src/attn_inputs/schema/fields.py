@@ -6,6 +6,7 @@ buffers, the aliases and the linter read it directly, so it must not import torc
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Literal, get_args
 
 TYPE_NAME = "PyAttentionInputs"
@@ -50,7 +51,7 @@ class TensorField:
     old_device: str | None = None
     old_host_by_group: str | None = None
 
-    @property
+    @cached_property
     def device_name(self) -> str:
         return f"{self.name}_device"
 
@@ -58,7 +59,7 @@ class TensorField:
     def item_bytes(self) -> int:
         return 8 if self.dtype == "int64" else 4
 
-    @property
+    @cached_property
     def is_table(self) -> bool:
         return self.shape in (Shape.BLOCKS, Shape.KERNEL_BLOCKS)
 
@@ -67,18 +68,18 @@ class TensorField:
         """The builder has no formula and no column for it: it is the engine's to set on a step."""
         return self.shape is Shape.ANY
 
-    @property
+    @cached_property
     def is_length(self) -> bool:
         """Whether attention's plans are made from it: the rows' lengths, and their tables."""
         by_row = self.shape in (Shape.ROWS, Shape.BOUNDS) and not self.by_group
         return self.is_table or (by_row and self.dtype == "int32")
 
-    @property
+    @cached_property
     def list_names(self) -> tuple[str, ...]:
         """The names of the host and the device `by_group` lists, if the field has them."""
         return (f"{self.name}_by_group", f"{self.device_name}_by_group") if self.by_group else ()
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return (self.name, self.device_name, *self.list_names)
 
