@@ -125,6 +125,10 @@ py::dict word_names() {
   return names;
 }
 
+inline py::object call_take_over(py::handle self, Arguments) {
+  return unwrap<Ring>(self).take_over(), py::none();
+}
+
 inline void bind_ring(py::module_& module) {
   module.attr("WORDS") =
       word_names<SlotHeader, RowsJob, CopyJob, GatherJob, RowChange, TablePlace>();
@@ -141,11 +145,11 @@ inline void bind_ring(py::module_& module) {
                     std::vector<uintptr_t>>(),
            "launch"_a, "capturing"_a, "add_reader"_a, "take_over"_a, "drain"_a, "idle"_a,
            "current_stream"_a, "driver"_a, "graphs"_a);
-  py::class_<Ring, std::shared_ptr<Ring>>(module, "Ring")
-      .def(py::init(&make_ring), "slots"_a, "staging"_a, "acknowledged"_a, "max_copies"_a,
+  py::class_<Ring, std::shared_ptr<Ring>> ring(module, "Ring");
+  ring.def(py::init(&make_ring), "slots"_a, "staging"_a, "acknowledged"_a, "max_copies"_a,
            "max_gathers"_a, "link"_a)
-      .def("take_over", &Ring::take_over)
       .def("drain", &Ring::drain);
+  add_fast_method<call_take_over, 0>(ring, "take_over");
   module.def(
       "emulate_capture",
       [](bool on) {
