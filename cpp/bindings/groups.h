@@ -7,10 +7,10 @@ namespace attn_inputs::bindings {
 
 inline constexpr int64_t kMaxGroups = 256;  // as in a config
 
-// It shares the step's plans, or a hand-filled container's `extras` object.
+// It shares the plans, and a hand-filled container's `extras` object.
 inline py::object sibling_of(py::handle self) {
   Container& inputs = container_of(self);
-  if (inputs.buffers && !inputs.plans) inputs.plans = py::dict();
+  if (!inputs.plans) inputs.plans = py::dict();
   py::object made = ContainerObject::make(Py_TYPE(self.ptr()));
   (container_of(made) = inputs).token = py::object();
   return made;

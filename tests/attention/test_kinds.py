@@ -16,6 +16,7 @@ from attn_inputs import (
 )
 from attn_inputs.backends import UnsupportedError, load_backend
 from attn_inputs.backends.planning import host_lengths
+from attn_inputs.container.door import Pages, for_attention
 from attn_inputs.testing import dense_attention
 from tests.support.graphs import graph_device  # noqa: F401
 from tests.support.tensors import ints
@@ -258,6 +259,17 @@ def test_an_uploaded_container_follows_an_edit_to_either_side(device, backend, e
         layer(static.view(2, 2))
         static.copy_from(inputs)
         layer.check(layer(static.view(2, 2)), [1, 1], [3, 6])
+
+
+def test_layers_share_an_upload_only_while_its_values_hold(device):
+    layer, inputs = Layer(device), rtp_decode(device, [6, 0], "host")
+    first, second = (for_attention(inputs.for_group(0), Pages(8, 4)) for _ in "ab")
+    assert first.slot_mapping_device is second.slot_mapping_device
+    first.kv_lengths_device.zero_()  # as a backend might
+    layer.check(layer(inputs, 2), [1, 1], [6, 0])
+    inputs.sequence_lengths.numpy()[:] = 9, 4
+    layer.check(layer(inputs, 2), [1, 1], [9, 4])
+    assert second.slot_mapping_device.tolist() == [10, 16]  # work in flight may still read it
 
 
 def test_with_no_group_of_its_own_a_layer_keeps_the_containers():

@@ -6,7 +6,7 @@ left to `validate()`.
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
@@ -14,6 +14,7 @@ from attn_inputs._native import Completion, query_lengths
 from attn_inputs.container import advance
 from attn_inputs.container.memory import uploaded
 from attn_inputs.container.sides import with_edited_lengths, without_stale_sides
+from attn_inputs.kernels import compat
 from attn_inputs.kernels.graphs import is_capturing
 
 if TYPE_CHECKING:
@@ -44,8 +45,23 @@ def for_attention(inputs: "PyAttentionInputs", cache: Pages | None) -> "PyAttent
         if getattr(whole, f"{name}_device") is None:
             if is_capturing(whole.device):  # a graph would freeze the host's values
                 raise ValueError(f"the inputs lack {name}_device; capture a StaticInputs view")
-            setattr(whole, f"{name}_device", uploaded(getattr(whole, name), whole.device))
+            setattr(whole, f"{name}_device", _uploaded_once(whole, name))
     return whole
+
+
+def _uploaded_once(inputs: "PyAttentionInputs", name: str) -> torch.Tensor:
+    """A step's layers ask for the same values, and comparing them costs less than sending them."""
+    host, device = getattr(inputs, name), inputs.device
+    stream = None
+    if device.type == "cuda":
+        index = compat.current_device() if device.index is None else device.index
+        stream = index, compat.raw_stream(index)
+    key, values = (name, inputs.group), (stream, host.shape, host.numpy().tobytes())
+    sent, twin, version = inputs._plans.get(key, (None, None, None))
+    if sent != values or compat.version_of(twin) != version:
+        twin = uploaded(host, device)
+        inputs._plans[key] = values, twin, compat.version_of(twin)
+    return cast(torch.Tensor, twin)
 
 
 def completed(
