@@ -106,7 +106,7 @@ def fake_gpu(capability):
     gpu = FakeGpu(capability)
     described = hardware.Hardware(108, SHARED_BYTES[capability], divmod(capability, 10))
     caches = _shared_variant, packing.shared_packer, moe_align_triton._compile_every_tiling
-    for cached in (*caches, device_formulas._kernel):
+    for cached in (*caches, device_formulas._kernel, device_formulas._launch):
         cached.cache_clear()
     for plans in PLANS:
         plans._plans, plans._latest = {}, None

@@ -65,17 +65,18 @@ class Dispatcher:
                 raise ValueError(f"cache must be (k_cache, v_cache), but it has {len(cache)} items")
             cache = k_cache, v_cache = cache[0], cache[1]  # it may have come as one tensor
         # A step's layers call alike, so only a call that differs from the last is checked.
-        kind = (k is None, v is None, sinks is None, kv_scales is None, return_lse)
+        kind = (k is None, sinks is None, return_lse)
         layouts = layouts_of((q, k, v, k_cache, v_cache, sinks, kv_scales))
         config, call = inputs.config, self._latest.get(kind)
-        group = inputs.group if self._group is None else self._group
+        given_group = inputs.group
+        group = given_group if self._group is None else self._group
         is_alike = call is not None and layouts == call.layouts and group == call.group
         if call is None or not is_alike or config is None or config is not call.config:
             arguments = Arguments(q, k, v, cache, sinks, kv_scales, return_lse)
             spec, backend = self._checked_backend(arguments, inputs, group)
             call = _CheckedCall(config, group, layouts, arguments, spec, backend)
             self._latest[kind] = call
-        if inputs.group != group:
+        if given_group != group:
             inputs = inputs.for_group(group)
         if not inputs._is_whole and call.queries:
             inputs = for_attention(inputs, call.pages)
@@ -84,8 +85,8 @@ class Dispatcher:
             output = q.new_empty(0, self._settings.num_heads, self.v_head_dim)
             lse = q.new_empty(output.shape[:2], dtype=torch.float32)
             return (output, lse) if return_lse else output
-        if cache is not None and k is not None and v is not None:
-            call.write(k, v, *cache, inputs.slot_mapping_device, kv_scales)
+        if k is not None and cache is not None:
+            call.write(k, v, k_cache, v_cache, inputs.slot_mapping_device, kv_scales)
         if sinks is None and kv_scales is None:
             return call.attend(q, k, v, inputs, cache)
         return call.attend(q, k, v, inputs, cache, **given(sinks=sinks, kv_scales=kv_scales))

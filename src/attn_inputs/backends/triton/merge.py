@@ -93,50 +93,26 @@ def merge(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program for each leader, kv head and run of `DIMS` elements of a value."""
-    index, first_dim = tl.program_id(0) // (V_BLOCK // DIMS), tl.program_id(0) * DIMS % V_BLOCK
+    RUNS: tl.constexpr = V_BLOCK // DIMS
+    index, first_dim = tl.program_id(0) // RUNS, tl.program_id(0) % RUNS * DIMS
     item, kv_head = index // KV_HEADS, index % KV_HEADS
     # The items are older than `attend`, the previous kernel, so they can be read while it runs.
     first_query, query_end, slot = load_tile(items, item)
     split, splits, leaders = load_split(items, item)
+    # The time is that of waiting for loads, so the shape that needs fewer of them wins.
+    queries = tl.cdiv(query_end - first_query, tl.maximum(leaders, 1))
+    is_tall = tl.cdiv(queries, 16) * tl.cdiv(splits, 4) < tl.cdiv(queries, 2) * tl.cdiv(splits, 32)
     await_previous_kernel(OVERLAP)
     if (slot < 0) | (split >= leaders):
         return
     tensors = (out, lse, sinks)
     work = (first_query, query_end, slot - split, split, splits, leaders, kv_head, first_dim)
-    # The time is that of waiting for loads, so the shape that needs fewer of them wins.
-    queries = tl.cdiv(query_end - first_query, leaders)
-    if tl.cdiv(queries, 16) * tl.cdiv(splits, 4) < tl.cdiv(queries, 2) * tl.cdiv(splits, 32):
-        _merge(
-            partials,
-            tensors,
-            work,
-            16,
-            4,
-            DIMS,
-            KV_HEADS,
-            GROUP,
-            V_DIM,
-            V_BLOCK,
-            QUERIES,
-            SINKS,
-            LSE,
-        )
-    else:
-        _merge(
-            partials,
-            tensors,
-            work,
-            2,
-            32,
-            DIMS,
-            KV_HEADS,
-            GROUP,
-            V_DIM,
-            V_BLOCK,
-            QUERIES,
-            SINKS,
-            LSE,
-        )
+    for tall in tl.static_range(2):
+        if is_tall == tall:
+            _merge(
+                partials, tensors, work, 16 if tall else 2, 4 if tall else 32,
+                DIMS, KV_HEADS, GROUP, V_DIM, V_BLOCK, QUERIES, SINKS, LSE,
+            )  # fmt: skip
 
 
 @jit()

@@ -147,24 +147,19 @@ def schedule(
         query_end = tl.where(tile < 0, first_query, tl.minimum(first_query + QUERIES, end * GROUP))
         low = tl.maximum(key_range(first_query // GROUP + shift, kv_length, behind, ahead)[0], 0)
         high = key_range((query_end - 1) // GROUP + shift, kv_length, behind, ahead)[1]
-        steps = tl.cdiv(tl.maximum(high - low, 0), KEYS).to(tl.int64)
-        led = steps - steps * tl.maximum(rest, 0) // tl.maximum(keys, 1)
-        first_key = low + (led * split // tl.maximum(leaders, 1)).to(tl.int32) * KEYS
-        last_step = tl.where(split < leaders, led * (split + 1) // tl.maximum(leaders, 1), steps)
-        key_end = tl.minimum(low + last_step.to(tl.int32) * KEYS, high)
+        steps = tl.cdiv(tl.maximum(high - low, 0), KEYS)
+        led, ways = steps, tl.maximum(leaders, 1)
+        if TAILS:
+            led -= (steps.to(tl.int64) * tl.maximum(rest, 0) // tl.maximum(keys, 1)).to(tl.int32)
+        first_key = low + led * split // ways * KEYS
+        last_step = tl.where(split < leaders, led * (split + 1) // ways, steps)
+        key_end = tl.minimum(low + last_step * KEYS, high)
         leader = first_leader + rank * leaders
         slot = tl.where(splits > 1, leader * (1 + TAILS) + split, -1)
         item = tl.where(split < leaders, leader + split, first_other + rank)
         cells = (
-            first_query,
-            query_end,
-            slot,
-            origin,
-            shift,
-            first_key,
-            key_end,
-            split,
-            splits,
-            leaders,
-        )
+            first_query, query_end, slot,
+            origin, shift, first_key, key_end,
+            split, splits, leaders,
+        )  # fmt: skip
         _store_items(items, item, cells, (index < count) & (item < capacity))

@@ -70,13 +70,7 @@ class Variant:
             num_stages=tiling.stages,
             **({"maxnreg": tiling.registers} if tiling.registers else {}),
         )
-        self.merge = Kernel(
-            merge,
-            spec.device,
-            **tile,
-            **output,
-            DIMS=min(v_block, _MERGED_DIMS),
-        )
+        self.merge = Kernel(merge, spec.device, **tile, **output, DIMS=min(v_block, _MERGED_DIMS))
 
     def plan(self, inputs: PyAttentionInputs, q_strides: Strides, k_shape: torch.Size) -> "Step":
         """Enqueue the step's schedule."""
@@ -166,12 +160,15 @@ class Step:
         kv_scales: Tensor | None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         out = q.new_empty(*self.output_shape)  # quicker than passing the tuple
-        unused, lse = self._unused, None
+        unused = self._unused
         partials = unused.new_empty(self._partials) if self._partials else unused
-        optional: list[Tensor] = []
-        if self.optional:
-            lse = unused.new_empty(*self.output_shape[:2]) if self.variant.spec.lse else None
-            optional = [unused if x is None else x for x in (lse, sinks, kv_scales)]
+        if not self.optional:
+            self.attend(q, k, v, table, self.items, partials, out)
+            if self._partials:
+                self.merge(self.items, partials, out)
+            return out
+        lse = unused.new_empty(*self.output_shape[:2]) if self.variant.spec.lse else None
+        optional = [unused if x is None else x for x in (lse, sinks, kv_scales)]
         self.attend(q, k, v, table, self.items, partials, out, *optional)
         if self._partials:
             self.merge(self.items, partials, out, *optional[:2])
