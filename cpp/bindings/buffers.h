@@ -35,7 +35,7 @@ struct TorchCalls {
 class Buffers {
  public:
   static constexpr int kLengths = 0, kRest = 1;
-  enum class Reader { Eager, Capture, Plan };
+  enum class Reader { Eager, Capture, Plan };  // who is reading: see `container/reading.py`
 
   struct Setup {
     std::shared_ptr<Ring> ring;
@@ -86,7 +86,8 @@ class Buffers {
     return index ? &columns->all[PyLong_AsLong(index)] : nullptr;
   }
 
-  // A graph's views are kept for good, and a step's while their lengths recur.
+  // Making a view costs microseconds, so they are cached by length: a graph's for good, and a
+  // step's until another length takes its place.
   py::object device_view(Column& column, int64_t length, bool for_graph) {
     Views& views = views_[columns->index_of(column)];
     py::object& held = for_graph ? views.of_graphs[length] : views.recent(Side::Device, length);
@@ -161,7 +162,7 @@ class Buffers {
     edited = false;
   }
 
-  // `set_`, `resize_` and the like work in place. Null if no graph's view has met one.
+  // The column of a graph's view that `set_`, `resize_` or the like has changed, or null.
   const Column* find_moved_view() {
     for (const Column& column : columns->all) {
       for (const auto& [length, view] : views_[columns->index_of(column)].of_graphs) {

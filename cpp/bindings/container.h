@@ -216,7 +216,8 @@ struct Container {
   }
 
   void note_need(Column& column, Side side) const {
-    // Only `copy_from` is given an offset that was made for the bucket.
+    // A builder's offset is made from the step's own `max_seqlen`. Only an engine that uses
+    // `copy_from` can give one that was made for the bucket.
     const bool is_builders = !buffers->columns->has_attention_columns();
     if (column.is(Field::padding_offset) && side == Side::Device && is_builders &&
         buffers->in_capture()) {
@@ -228,7 +229,7 @@ struct Container {
     if (column.field != Column::kExtra) note_read(column.name.c_str());
   }
 
-  // A field of any shape has a column only where one was asked for. Else a step's is the engine's.
+  // A builder has no column for a field of any shape, so on its step the engine may assign that.
   void check_rebinding(Field field, const char* name) const {
     check_current(name);
     if (buffers && (kind == Kind::Captured || info(field).shape != Shape::Any)) {

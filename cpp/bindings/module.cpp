@@ -1,4 +1,5 @@
-// `attn_inputs._native`. One translation unit: pybind11's headers are most of the build's time.
+// The extension, `attn_inputs._native`. It is one translation unit, since pybind11's headers are
+// most of the build's time.
 #include "builder.h"
 #include "completion.h"
 #include "container_type.h"

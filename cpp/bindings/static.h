@@ -52,7 +52,7 @@ class StaticBuffers : public Buffers {
     std::vector<py::object> on_host, on_device;
   };
 
-  // Moving a tensor counts as a write to it, so most calls look at none.
+  // Resizing or moving a view counts as a write to it, so the views are only examined after one.
   void check_views_in_place() {
     if (!lengths_were_written() && version(kRest) == rest_version_) return;
     if (const Column* const moved = find_moved_view()) {

@@ -75,14 +75,16 @@ struct RealRun {
   }
 };
 
-// Where a request last wrote. It is all that a step reads of a request that stays in those blocks
-// with its blocks unchanged, so these are kept small and side by side.
+// The last two blocks that a request wrote to. While it goes on writing there and is given no other
+// blocks, a step reads nothing else of the request, so these are kept small and side by side.
 struct WritePosition {
-  // The tokens [from, start) lie in `earlier` and [start, to) in `block`. None sees a missing one.
+  // The positions [from, start) lie in `earlier` and [start, to) in `block`. Every block that a
+  // query at one of them can see has been checked.
   int32_t from = 0, start = 0, to = 0;
   int32_t earlier = 0, block = 0;
 };
 
+// A row of block ids, borrowed.
 struct RowBlocks {
   const int32_t* ids = nullptr;
   int32_t count = 0;
@@ -90,8 +92,8 @@ struct RowBlocks {
   int32_t at(int32_t index) const { return index >= 0 && index < count ? ids[index] : 0; }
 };
 
-// A row that stays readable whatever its request is told later. Host tables are made from these
-// on first read, so a step copies no ids for them.
+// A row that shares ownership of its ids, so that a later `assign` or `release` doesn't change it.
+// A step's host tables are made from these on first read, so building the step copies no ids.
 struct KeptRow {
   std::shared_ptr<Ints> owner;
   RowBlocks blocks;
@@ -110,6 +112,7 @@ struct RequestBlocks {
   KeptRow uploaded;      // as of the request's last step
 };
 
+// What `builder.blocks` holds: a row of ids for each group and request.
 class BlockStore {
  public:
   BlockStore(std::vector<CacheGroup> groups, int32_t max_requests)
@@ -177,6 +180,7 @@ class BlockStore {
 
   void set_num_blocks(size_t group, int32_t count) { groups_[group].num_blocks = count; }
 
+  // The device now has the request's whole row.
   void mark_uploaded(size_t group, int32_t request, WritePosition position) {
     RequestBlocks& blocks = requests(group)[request];
     if (blocks.uploaded.owner != blocks.now.owner) recycle(blocks.uploaded.owner);

@@ -52,7 +52,7 @@ class StepChecker {
     repeats_ = RepeatFinder(std::max<int64_t>(largest_index(store_), num_blocks));
   }
 
-  // `previous` has passed already.
+  // `previous` is the last step that passed. If it had the same requests, they need no check.
   void check_rows(Step& step, const Step& previous) {
     check_lengths(step.lengths);
     if (step.stateful) check_requests(step, previous);
@@ -159,6 +159,8 @@ class StepChecker {
     }
   }
 
+  // With `unconfirmed` or `lookahead`, a row may write before or after the tokens that it was
+  // given.
   void find_spans(Step& step) const {
     step.spans.clear();
     step.bounded = check_each("unconfirmed", step.unconfirmed).highest > 0;
@@ -226,6 +228,7 @@ class StepChecker {
     return written;
   }
 
+  // For a row that has left its `WritePosition`, or has new blocks. It notes the next one.
   [[gnu::noinline]] int32_t* check_request_row(Step& step, size_t group_index, int64_t row,
                                                int32_t* written) {
     const CacheGroup& group = store_.groups()[group_index];

@@ -7,7 +7,7 @@
 
 namespace attn_inputs {
 
-// Rows × columns of items, wherever they lie. All but a table is one row.
+// Rows × columns of items, on the host or the device. Anything but a block table is one row.
 struct Strided {
   const char* data = nullptr;
   int64_t rows = 0, columns = 0;
@@ -73,22 +73,24 @@ struct Column : ColumnLayout {
   explicit Column(ColumnLayout layout) : ColumnLayout(std::move(layout)) {}
 
   // In the current step.
-  bool is_set = true;
+  bool is_set = true;  // if not, a built step shows None
   HostSource host_source = HostSource::Values;
   Strided host_values;
 
-  // The host side that users see. Steps take turns at it.
+  // The host tensor that users see. It is filled on first read, in one of several turns: see
+  // `Columns::host_start`.
   char* host = nullptr;  // ring depth × `host_turn_bytes`; a table's is allocated on first read
   int64_t host_turn_bytes = 0;
   int64_t host_step = -1;  // the step that `host_filled` counts for
   int64_t host_filled = 0;
 
-  bool host_is_wanted = false;    // in some step, whether or not that had it
+  bool host_is_wanted = false;    // has ever been asked for, even of a step that lacked it
   bool needed[kPhaseCount] = {};  // read by a graph of that phase, or by one of its plans
 
   bool is_needed() const { return std::count(needed, needed + kPhaseCount, true) > 0; }
 };
 
+// The base of a builder's columns, `StepWriter`, and of `StaticInputs`', `StepCopier`.
 class Columns {
  public:
   Columns(std::shared_ptr<Ring> ring, const std::vector<ColumnLayout>& layouts)
@@ -146,7 +148,7 @@ class Columns {
     run_copy(column.flat_copy({last, 1, kept}, last, to - from + kept));
   }
 
-  // Makes `rows` the step's blocks in one group.
+  // Fills `rows` with the current step's blocks in one group.
   virtual void keep_rows(int group, std::vector<KeptRow>& rows) = 0;
 
   std::vector<Column> all;

@@ -42,7 +42,8 @@ inline void run_copy(const CopyJob& job) {
   job.item_bytes == 2 ? run_copy_of<int16_t>(job) : run_copy_of<int8_t>(job);
 }
 
-// Of a job that `resolves`. The prefix is `Records::kLost` if the device refuses the row.
+// A row's real prefix, in a job that `resolves`. It is `Records::kLost` if the device refuses the
+// row.
 struct FoundPrefix {
   int32_t prefix, fault;
 };
@@ -55,6 +56,7 @@ inline FoundPrefix find_prefix(const RowsJob& job, int64_t row) {
   return {Records::kLost, fault_in(Fault::Prefix)};
 }
 
+// A row's blocks from our copy of the request's, which the slot's `RowChange` first updates.
 inline RowBlocks updated_row(const GatherJob& job, int32_t entry, const int32_t* slot) {
   const auto kept_row = [&](int32_t request) {
     return job.requests + request * job.request_stride;

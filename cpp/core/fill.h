@@ -41,7 +41,8 @@ void write_run(T* __restrict out, int64_t count, int64_t room, Value value) {
   }
 }
 
-// The ways to walk a step. Formulas capture by value, which lets the loops be vectorized.
+// Writes a field from its formula, row by row or token by token. Formulas capture by value, which
+// lets the loops be vectorized.
 class Filler {
  public:
   Filler(const Lengths& lengths, const FillTargets& targets)
@@ -113,7 +114,8 @@ void fill_slots(const Lengths& lengths, const CacheGroup group, BlockAt block_at
   }
 }
 
-// From the blocks that `StepChecker` listed at `written`. Returns where the next group's start.
+// Writes one group's slots from the blocks that `StepChecker` listed at `written`. Returns where
+// the next group's blocks start.
 ATTN_INPUTS_VECTORIZED inline const int32_t* fill_checked_slots(const Step& step,
                                                                 const CacheGroup group,
                                                                 const int32_t* written,

@@ -43,7 +43,7 @@ ATTN_INPUTS_WORDS(CopyJob, WORDS);
 
 // Rebuilds rows [first_row, end_row) of one group's two tables. Rows from `rows` on are empty.
 #define WORDS(X)                                                                            \
-  /* From `first_row` on: the request whose row to show, or minus a `RowChange`'s index. */ \
+  /* For each of those rows: its request, or minus the slot's index of its `RowChange`.  */ \
   X(const int32_t*, entries)                                                                \
   X(int64_t, first_row)                                                                     \
   X(int64_t, end_row)                                                                       \

@@ -19,19 +19,19 @@ constexpr int32_t fault_in(Fault fault, int64_t group = 0) {
   return static_cast<int32_t>(fault) | static_cast<int32_t>(group << kGroupShift);
 }
 
-// As the device sees them.
+// The records and the reports, as the device reads and writes them.
 struct Records {
-  static constexpr int32_t kLost = -1;
+  static constexpr int32_t kLost = -1;  // the record, or the prefix, of a row that was refused
 
-  int32_t* lengths;  // by request, then the low bits of the step's number
-  // Host memory. One word that is set for good with the first report, so that until then a step
-  // reads no more. Then the cells: by request, and by row for steps that have no requests.
+  int32_t* lengths;  // one for each request, and last the low bits of the current step's number
+  // Host memory. The first word is set for good with the first report, so that until then a step
+  // checks only that. A cell follows for each request, and one for each row of a step with none.
   int64_t* reports;
   int64_t max_requests;
 
   int64_t* cells() const { return reports + 1; }
 
-  // Not the padding, nor whatever else a hand-filled step may hold.
+  // False for the padding, and for any other value that a hand-filled step may hold.
   bool is_request(int64_t index) const { return index >= 0 && index < max_requests; }
 
   void refuse_row(int64_t request, int64_t row, int32_t fault) const {

@@ -1,4 +1,5 @@
-// The ring of staging slots: when one may be rewritten, and how it is launched.
+// The ring of staging slots, which are used in turn so that the host can run ahead of the device:
+// when one may be rewritten, and how it is launched.
 #pragma once
 
 #include <pthread.h>
@@ -36,6 +37,7 @@ using Owner = std::unique_ptr<void, void (*)(void*)>;
 // Numbers the capture that `testing.emulated_graphs` is recording on this thread; else 0.
 inline thread_local int64_t emulated_capture = 0;
 
+// CUDA doesn't survive a fork, so a ring notes this count when it is made.
 inline int forks = 0;
 inline void count_forks() {
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -116,7 +118,8 @@ class Ring {
   Slot acquire() {
     if (launch_in_doubt_) link_->drain();
     launch_in_doubt_ = false;
-    // The slot's last upload, and the one after it: see `Columns::host_start`.
+    // The device must have read this slot's last upload, and also the one after it, since users
+    // may copy from that step's host tensors until then: see `Columns::host_start`.
     const int64_t needed = sequence_ + 2 - depth();
     if (passed_ < needed && !has_passed(needed)) wait_for(needed);
     release_kept();

@@ -1,4 +1,6 @@
-// What a staging slot holds: a header, jobs, then their data.
+// A slot is one of the ring's pinned buffers, and holds one upload: a header, jobs, then their
+// data. The device *stages* it, which is to copy it whole to its own memory, and runs the jobs from
+// there.
 #pragma once
 
 #include "cpu_jobs.h"
@@ -38,6 +40,7 @@ class Slot {
     return start_ + offset;
   }
 
+  // Room for data that the jobs read.
   char* take(int64_t bytes) {
     char* const room = take_unstaged(bytes);
     header().staged_bytes = used_;
@@ -49,6 +52,7 @@ class Slot {
     return reinterpret_cast<Item*>(take(count * sizeof(Item)));
   }
 
+  // Where the jobs will find data that lies in this slot: its address, or its index in int32.
   template <class Item>
   const Item* staged(const Item* data) const {
     return reinterpret_cast<const Item*>(staged_ + offset_of(data));

@@ -71,7 +71,7 @@ struct ChangedRow {
 struct Step {
   // From the caller. Blocks come from the store by `request_indices`, or else from `given_ids`.
   Lengths lengths;
-  bool stateful = false;
+  bool stateful = false;  // `request_indices` were given
   Ints request_indices;
   std::shared_ptr<Ints> given_ids;  // every row's ids end to end, group by group
   std::vector<size_t> given_ends;   // groups × B: where each row's ids end
@@ -84,7 +84,7 @@ struct Step {
   std::vector<ChangedRow> changes;    // by group, then by row; every row unless `stateful`
   Ints written_blocks;                // the blocks of each row's span, in order, group by group
   Ints state_sources, state_targets;  // groups × B; only the state groups' parts are written
-  int64_t unsynced_ids = 0;
+  int64_t unsynced_ids = 0;           // in `changes`, and still to be sent
 
   int64_t rows() const { return lengths.totals.rows; }
   Span tokens(int64_t row) const {

@@ -46,7 +46,7 @@ class StepCopier : public Columns {
            address < last.device + last.capacity * last.entry_bytes();
   }
 
-  // Makes `loads` the current step, all but sending the last slot.
+  // Makes `loads` the current step. The caller sends the last slot.
   void add_loads(Loader& loader, int64_t ids_per_slot) {
     begin_step();
     add_tables(loader, ids_per_slot);
@@ -96,8 +96,8 @@ class StepCopier : public Columns {
       const Load& load = loads[index_of(column)];
       if (column.is_table() && !load.device) host_ids += load.values().rows * load.values().columns;
     }
-    // A copy of a host table costs several loads. Once there are graphs, any plan that reads one
-    // has been seen to, so no other is kept.
+    // Keeping the host side of a table that the device already has costs more than all the rest.
+    // Once there are graphs their plans have run, so it is kept only if it has been asked for.
     const bool has_graphs = std::any_of(all.begin(), all.end(), std::mem_fn(&Column::is_needed));
     int kept_group = -1;
     for (Column& column : all) {

@@ -20,7 +20,8 @@ struct WriterMemory {
   int32_t* faults;  // likewise; null unless the request tables are the engine's own
   Records records;
   const TablePlace* tables;
-  HostDeviceTensor<char*> one_token;  // fields × `one_token_bytes`; see `follows_from_inputs`
+  // Fields × `one_token_bytes`: the values that all decode steps share. See `follows_from_inputs`.
+  HostDeviceTensor<char*> one_token;
   int64_t one_token_bytes;
   int64_t ids_per_slot;  // room for block ids in one upload; it holds at least a whole row
 };
@@ -184,7 +185,7 @@ class StepWriter : public Columns {
       return slot.staged(start);
     };
     job.rows = step_.rows();
-    // The field hides the requests of empty rows.
+    // The field shows padding for an empty row, so a step that may have one sends its own list.
     job.requests = step_.lengths.one_token_each ? slot.staged(targets.of<Field::request_indices>())
                                                 : staged(step_.request_indices, int64_t{});
     job.input = step_.lengths.one_token_each
