@@ -20,6 +20,7 @@ from attn_inputs.step.arena import Arena
 from attn_inputs.step.shapes import (
     RingShape,
     aligned,
+    bytes_of,
     flat_bytes,
     ids_per_slot,
     lanes_for,
@@ -109,18 +110,20 @@ class StepBuffers(Arena[_native.StepBuffers]):
         # With no group of their kind these are never written, and any tensor of their type serves.
         fields = dict.fromkeys(("state_source", "state_target"), self.whole("kv_lengths"))
         fields["slot_mapping"] = self.whole("position_ids")
+        strides = dict.fromkeys(fields, 0)
         for column in reversed(self.columns):
             if column.field:
                 fields[column.name] = self.whole(column.name, column.group)
+                strides[column.name] = bytes_of(column) // column.dtype.itemsize
         return Resolution(
             fields,
             reports,
             faults,
             self.table_places,
             cache_groups=len(config.groups_of("cache")),
-            slot_stride=aligned(8 * config.max_tokens) // 8,
+            slot_stride=strides["slot_mapping"],
             state_groups=len(config.groups_of("state")),
-            state_stride=aligned(4 * config.max_batch_size) // 4,
+            state_stride=strides["state_source"],
         )
 
     def records(self) -> Records:
