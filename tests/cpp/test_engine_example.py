@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import attn_inputs
-from attn_inputs import InputsBuilder, PyAttentionInputs
+from attn_inputs import CacheGroup, InputsBuilder, PyAttentionInputs, StateGroup
 from tests.support.reference import small_config
 from tests.support.tensors import ints
 
@@ -39,6 +39,11 @@ def test_a_libtorch_extension_trades_the_struct_without_copies(tmp_path, monkeyp
     cu_seqlens, blocks, max_seqlen = engine.kernel_arguments(built)
     assert cu_seqlens is built.cu_seqlens_device
     assert (blocks.data_ptr(), max_seqlen) == (built.kv_cache_block_id_device.data_ptr(), 3)
+
+    # Lists that have None for a group of the other kind.
+    hybrid = InputsBuilder(small_config(None, groups=[StateGroup(3), CacheGroup(4, 3)]))
+    built = hybrid.prefill([3, 2], block_ids_by_group=[table, table])
+    assert engine.kernel_arguments(built)[1].tolist() == [[1], [2]]
 
     with pytest.raises(TypeError, match=r"input_lengths must be torch\.int32"):
         engine.prefill(lengths.long(), [], "cpu")

@@ -17,8 +17,11 @@ from attn_inputs import (
     RefusedRowsError,
     StaticInputs,
 )
+from attn_inputs.container.door import Pages, for_attention
 from attn_inputs.schema.fields import FIELD_NAMES
 from tests.support.reference import Scheduler, assert_fields, mixed_config
+from tests.support.state import hybrid_config
+from tests.support.tensors import rtp_decode
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "4000"))
 REFUSALS = (ValueError, TypeError, AttributeError, OverflowError, RuntimeError)
@@ -53,8 +56,16 @@ def test_random_arguments_are_taken_or_refused():
     runner = GraphRunner(builder, lambda inputs, **_: inputs.position_ids_device + 0, [4], [16])
     view, filled = static.view(4, 16, "prefill"), PyAttentionInputs("cpu")
 
+    hybrid = InputsBuilder(hybrid_config())
+    hybrid_static, x = StaticInputs(hybrid.config), torch.ones(2, 1, 8)
+
     def some(count):
         return [anything(rng) for _ in range(count)]
+
+    def nearly_rtp_decode():
+        inputs = rtp_decode()
+        setattr(inputs, rng.choice(FIELD_NAMES), *some(1))
+        return inputs
 
     calls = [
         lambda: builder.prefill(*some(3)),
@@ -69,7 +80,11 @@ def test_random_arguments_are_taken_or_refused():
         lambda: builder.prefill([0, 0], [2, 2], [0, 1]).next_decode(*some(1)),
         lambda: builder.prefill([0, 0], [2, 2], [0, 1]).reject(*some(1)),
         lambda: setattr(filled.extras, rng.choice(["x", "y_device"]), *some(1)),
-        lambda: Attention(1, 1, 8)(*[torch.ones(2, 1, 8)] * 3, filled),
+        lambda: Attention(1, 1, 8)(x, x, x, filled),
+        lambda: for_attention(nearly_rtp_decode(), Pages(9, 4)),
+        lambda: hybrid.prefill([1, 0], some(2), block_ids_by_group=some(1) * 4),
+        lambda: hybrid.blocks.assign(*some(2), rng.randrange(4)),
+        lambda: hybrid_static.copy_from(filled),
         lambda: builder.blocks.release(*some(1)),
         lambda: setattr(filled, rng.choice(FIELD_NAMES), *some(1)),
         lambda: setattr(filled, rng.choice(FIELD_NAMES), *some(1)),
