@@ -100,6 +100,14 @@ def test_a_modules_tables_hold_its_tensors():
     assert (parameters, buffers) == (dict(norm.named_parameters()), dict(norm.named_buffers()))
 
 
+def test_a_modules_tables_hold_its_hooks():
+    relu = torch.nn.ReLU()
+    before, after = compat.forward_hooks(relu)
+    relu.register_forward_pre_hook(min)
+    relu.register_forward_hook(max)
+    assert ([*before.values()], [*after.values()]) == ([min], [max])
+
+
 @pytest.mark.gpu
 def test_a_private_stream_is_none_of_torchs():
     stream = compat.private_stream(torch.device("cuda", 0))

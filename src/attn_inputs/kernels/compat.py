@@ -234,6 +234,11 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The dicts in which a module keeps the hooks that run before and after its `forward`."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def driver_addresses() -> dict[str, int] | None:
     """The current context and the functions of `Driver` in `link.h`. ROCm goes through torch."""
     if torch.version.hip:
