@@ -10,7 +10,7 @@ from transformers import AutoModel, GPT2DoubleHeadsModel, RobertaForCausalLM
 from attn_inputs import GraphRunner, InputsBuilder
 from attn_inputs.backends import UnsupportedError
 from attn_inputs.integrations.transformers import PackedModel
-from tests.integrations.families import DECODERS, tiny_config, tiny_model
+from tests.integrations.families import tiny_config, tiny_model
 
 LIMITS = {"max_batch_size": 2, "max_tokens": 24, "max_seq_len": 16}
 IDS = torch.arange(10, 25)
@@ -139,10 +139,10 @@ def test_flags_that_shape_the_output_are_ignored(monkeypatch):
 
 @pytest.mark.parametrize("family", ["roberta", "camembert"])
 def test_positions_skip_robertas_padding_token(device, family):
-    config = tiny_config(family)
+    config = tiny_config(family, is_decoder=False)
     model = AutoModel.from_config(config).to(device).eval()
     ids = IDS.index_fill(0, torch.tensor([0, 4, 5, 11, 13]), config.pad_token_id).to(device)
-    packed = PackedModel(model, **LIMITS, allow_untested=True)
+    packed = PackedModel(model, **LIMITS)
     builder = InputsBuilder(packed.config)
     for call in packed, GraphRunner(builder, packed, [2], [24]).run:
         assert_close(call(prefill(builder), input_ids=ids), own(model, ids))
@@ -180,8 +180,7 @@ def test_gemma3_takes_token_types_only_for_plain_text():
 
 
 def test_a_mask_that_looks_its_tokens_up(device):
-    text_config = DECODERS["gemma3"]["text_config"] | {"global_head_dim": 64}
-    model = tiny_model("gemma4_unified", text_config=text_config).to(device)
-    packed = PackedModel(model, **LIMITS, allow_untested=True)
+    model = tiny_model("gemma4_unified").to(device)
+    packed = PackedModel(model, **LIMITS)
     assert [group.window for group in packed.config.groups] == [None, 8]
     assert_close(run(packed, IDS.to(device)), own(model, IDS.to(device)))

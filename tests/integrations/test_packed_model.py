@@ -67,12 +67,6 @@ def test_logits_at_chosen_tokens():
         packed.logits_at(inputs, IDS, index[None])
 
 
-def test_a_cache_sized_in_bytes_fills_its_budget():
-    packed = PackedModel(tiny_model("deepseek_v3"), **LIMITS, cache_bytes=1_000_000)
-    used = sum(tensor.nbytes for cache in packed.caches for tensor in cache)
-    assert used <= 1_000_000 < used + used // packed.config.groups[0].num_blocks
-
-
 def test_a_step_with_no_tokens_gives_no_logits():
     packed = PackedModel(tiny_model("llama"), **LIMITS)
     assert packed(prefill(packed, [0, 0]), IDS[:0]).shape == (0, 100)
@@ -118,14 +112,17 @@ def test_a_draft_and_its_target_compile_past_the_limit_on_variants(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "attention sinks"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "has conv layers"),
-        ("llama4_text", {"intermediate_size_mlp": 8}, "chunked attention"),
+        ("jamba", {}, "has linear_attention layers"),
+        ("zamba", {}, "has hybrid, linear_attention layers"),
+        ("deepseek_v32", {}, "has deepseek_sparse_attention layers"),
+        ("llama4_text", {"attention_chunk_size": None}, "temperature tuning"),
+        ("doge", {}, "a mask or bias of its own"),
+        ("diffllama", {}, "runs an attention module more than once"),
+        ("llama4_text", {}, "chunked attention"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("gemma", {"use_bidirectional_attention": True}, "its mask is not a bidirectional one"),
         ("bloom", {}, "does not call transformers' attention interface"),
-        ("cohere", {}, "'cohere' is untested; pass allow_untested=True"),
         (
             "llama",
             {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 32},
@@ -134,15 +131,9 @@ def test_a_draft_and_its_target_compile_past_the_limit_on_variants(monkeypatch):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(family, changes, message):
-    model = tiny_model(family, num_key_value_heads=1, **changes)
+    model = tiny_model(family, **changes)
     with pytest.raises(UnsupportedError, match=message):
         PackedModel(model, **LIMITS)
-
-
-def test_an_untested_type_runs_when_allowed():
-    model = tiny_model("cohere")
-    packed = PackedModel(model, **LIMITS, allow_untested=True)
-    torch.testing.assert_close(packed.last_logits(prefill(packed), IDS), own_last_logits(model))
 
 
 def test_dynamic_rope_runs_eagerly_but_not_under_a_graph():
@@ -169,6 +160,11 @@ def test_a_pooling_head_is_refused():
         ("llama", {"num_blocks": [4, 4]}, "num_blocks has 2 entries"),
         ("llama", {"groups": [CacheGroup(16, 4)], "cache_bytes": 10**6}, "groups fix the size"),
         ("llama", {"cache_bytes": 100}, "cache_bytes is 100"),
+        ("lfm2", {"num_blocks": [4]}, r"windows \[None\], and a state group"),
+        ("lfm2", {"cache_bytes": 17_000}, "3 slots of recurrent state, the reserved block"),
+        ("llama", {"cache_dtype": torch.int8}, "cache_dtype must be one of .* not torch.int8"),
+        ("bert", {"cache_dtype": torch.float8_e4m3fn}, "an encoder has no cache"),
+        ("llama", {"backend": "flash"}, "backend must be auto"),
         ("llama", {"block_size": 0}, "block_size"),
         ("llama", {"max_batch_size": 0}, "max_batch_size"),
         ("llama", {"num_blocks": 10**8}, "needs [0-9,.]+ GiB"),

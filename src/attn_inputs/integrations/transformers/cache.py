@@ -1,93 +1,131 @@
-"""Sizes and allocates a model's paged cache. Layers with the same window share a group."""
+"""Sizes and allocates a model's cache. Layers with the same window share a group."""
 
 from collections.abc import Sequence
+from math import frexp, inf, prod
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from attn_inputs.backends import KVCache
-from attn_inputs.integrations.transformers.probe import LayerCall
-from attn_inputs.schema.config import BatchConfig, CacheGroup
+from attn_inputs.integrations.transformers.stores import Store
+from attn_inputs.schema.config import BatchConfig, CacheGroup, StateGroup
 from attn_inputs.step.transport import check_memory
+
+# float8 keeps its precision from 2⁻⁶ to 448. The largest value seen is stored at up to this, which
+# leaves 28 times as much for tokens that weren't seen, and 2¹⁰ below it for the small elements.
+_LARGEST_STORED = 16
+
+_Kept = tuple[bool, int | None]  # whether a group keeps states, and its window
+
+
+class Cache:
+    """Each layer's store, group, tensors and scales. One that shares keys has its owner's.
+
+    `peaks` are the largest key and value of each layer that has scales.
+    """
+
+    @torch.inference_mode(False)  # or it could be written only in that mode
+    def __init__(
+        self, config: BatchConfig, stores: Sequence[Store], peaks: Sequence[Sequence[float]] = ()
+    ) -> None:
+        self.stores = stores
+        self.groups: Sequence[int] = config.layer_to_group or [0] * len(stores)
+        self.tensors: list[tuple[Tensor, ...]] = []
+        self.scales: list[Tensor | None] = []
+        sizes = [_size(config.groups[g]) if config.groups else () for g in self.groups]
+        for layer, (store, size) in enumerate(zip(stores, sizes, strict=True)):
+            # Separate tensors, since torch.compile may copy a view's whole base to write to it.
+            tensors = tuple(
+                torch.empty(*size, *shape, dtype=dtype, device=config.device)
+                for shape, dtype in store.entries
+            )
+            scales = None
+            if store.has_scales:
+                values = [*map(_scale_for, peaks[layer])]
+                scales = torch.tensor(values, dtype=torch.float32, device=config.device)
+            self.tensors.append(tensors if store.owner is None else self.tensors[store.owner])
+            self.scales.append(scales if store.owner is None else self.scales[store.owner])
+
+    @property
+    def owners(self) -> list[int]:
+        return [layer for layer, store in enumerate(self.stores) if store.entries]
 
 
 def with_groups(
     limits: BatchConfig,
-    calls: list[LayerCall],
+    stores: Sequence[Store],
     block_size: int,
     num_blocks: int | Sequence[int] | None,
     cache_bytes: int | None,
 ) -> BatchConfig:
-    """Adds a group for each window that `limits` lacks: full attention, then ever narrower."""
+    """Adds the groups that `limits` lacks: full attention, ever narrower windows, then states."""
     if block_size < 1:
         raise ValueError(f"block_size must be at least 1, not {block_size}")
+    slots = 1 + limits.max_requests
     if cache_bytes is not None:
         if num_blocks is not None:
             raise ValueError("give num_blocks or cache_bytes, not both")
         if limits.groups:
             raise ValueError("groups fix the size of the cache, so cache_bytes can't be given too")
-        num_blocks = _blocks_within(cache_bytes, calls, block_size)
+        num_blocks = _blocks_within(cache_bytes, stores, block_size, slots)
     elif num_blocks is None:
         num_blocks = 1 + limits.max_batch_size * -(-limits.max_seq_len // block_size)
 
-    layer_windows = [call.settings["window"] for call in calls]
-    given = [group.window for group in limits.groups]
-    windows = sorted({*layer_windows} - {*given}, key=lambda window: -(window or float("inf")))
-    counts = num_blocks if isinstance(num_blocks, Sequence) else [num_blocks] * len(windows)
-    if len(counts) != len(windows):
+    needed: list[_Kept] = [(store.form == "state", store.window) for store in stores]
+    given: list[_Kept] = [(isinstance(g, StateGroup), g.window) for g in limits.groups]
+    added = sorted({*needed} - {*given}, key=lambda kept: (kept[0], -(kept[1] or inf)))
+    if not isinstance(num_blocks, Sequence):
+        num_blocks = [slots if is_state else num_blocks for is_state, _ in added]
+    if len(num_blocks) != len(added):
+        windows = [window for is_state, window in added if not is_state]
         raise ValueError(
-            f"num_blocks has {len(counts)} entries, but the model adds a cache group for each of "
-            f"the windows {windows}"
+            f"num_blocks has {len(num_blocks)} entries, but the model adds a cache group for each "
+            f"of the windows {windows}" + ", and a state group" * (len(windows) < len(added))
         )
-    added = [
-        CacheGroup(block_size=block_size, num_blocks=count, window=window)
-        for count, window in zip(counts, windows, strict=True)
+    groups = [
+        StateGroup(count) if is_state else CacheGroup(block_size, count, window=window)
+        for count, (is_state, window) in zip(num_blocks, added, strict=True)
     ]
-    groups = [*limits.groups, *added]
-    layer_to_group = [(given + windows).index(window) for window in layer_windows]
-    return BatchConfig(**{**dict(limits), "groups": groups, "layer_to_group": layer_to_group})
+    layer_to_group = [(given + added).index(kept) for kept in needed]
+    changes: dict[str, Any] = {
+        "groups": [*limits.groups, *groups],
+        "layer_to_group": layer_to_group,
+    }
+    config = BatchConfig(**dict(limits) | changes)
+    _check_fits(config, stores, layer_to_group)
+    return config
 
 
-@torch.inference_mode(False)  # or it could be written only in that mode
-def allocate(config: BatchConfig, calls: list[LayerCall]) -> list[KVCache]:
-    """Separate tensors, since torch.compile may copy a view's whole base to write to it."""
-    layers = list(zip(calls, (config.groups[g] for g in config.layer_to_group or ()), strict=True))
-    size = sum(_token_bytes(call) * group.num_blocks * group.block_size for call, group in layers)
+def _check_fits(config: BatchConfig, stores: Sequence[Store], groups: Sequence[int]) -> None:
+    entries = (prod(_size(config.groups[group])) for group in groups)
+    size = sum(count * store.entry_bytes for count, store in zip(entries, stores, strict=True))
     try:
-        check_memory(calls[0].device, size, 0)
+        check_memory(torch.device(config.device), size, 0)
     except ValueError as error:
         error.add_note("That is the key-value cache, which num_blocks or cache_bytes can limit.")
         raise
-    caches = []
-    for call, group in layers:
-        blocks = group.num_blocks * group.split, group.kernel_block_size
-        k_cache, v_cache = (
-            torch.empty(*blocks, *shape, dtype=call.dtype, device=call.device)
-            for shape in _token_shapes(call)
-        )
-        caches.append((k_cache, v_cache))
-    return caches
 
 
-def layout(calls: list[LayerCall]) -> list[object]:
-    """What a cache, once it is made, fixes about each layer."""
-    return [(c.settings["causal"], c.settings["window"], _token_shapes(c)) for c in calls]
+def _size(group: CacheGroup | StateGroup) -> tuple[int, ...]:
+    """The dimensions before an entry's."""
+    if isinstance(group, StateGroup):
+        return (group.num_slots,)
+    return group.num_blocks * group.split, group.kernel_block_size
 
 
-def _blocks_within(cache_bytes: int, calls: list[LayerCall], block_size: int) -> int:
-    """How many blocks every layer can have."""
-    block_bytes = block_size * sum(map(_token_bytes, calls))
-    if cache_bytes < 2 * block_bytes:
+def _blocks_within(cache_bytes: int, stores: Sequence[Store], block_size: int, slots: int) -> int:
+    """How many blocks every layer can have, once each request has its states."""
+    state_bytes = slots * sum(store.entry_bytes for store in stores if store.form == "state")
+    block_bytes = block_size * sum(store.entry_bytes for store in stores if store.form != "state")
+    if cache_bytes < (least := state_bytes + 2 * block_bytes):
+        states = f"{slots} slots of recurrent state, " if state_bytes else ""
         raise ValueError(
-            f"cache_bytes is {cache_bytes}, but the reserved block and one more take "
-            f"{2 * block_bytes}"
+            f"cache_bytes is {cache_bytes}, but {states}the reserved block and one more take "
+            f"{least}"
         )
-    return int(cache_bytes // block_bytes)
+    return int((cache_bytes - state_bytes) // block_bytes)
 
 
-def _token_bytes(call: LayerCall) -> int:
-    return call.dtype.itemsize * sum(heads * dim for heads, dim in _token_shapes(call))
-
-
-def _token_shapes(call: LayerCall) -> list[tuple[int, int]]:
-    """Of one token's key, and of its value."""
-    return [(call.settings["num_kv_heads"], call.settings[d]) for d in ("head_dim", "v_head_dim")]
+def _scale_for(peak: float) -> float:
+    """A power of two, so that scaling itself rounds nothing. It is 1 for 0, NaN and infinity."""
+    return 2.0 ** frexp(peak / _LARGEST_STORED)[1]

@@ -1,19 +1,9 @@
-"""What a model's config says about running it on packed tokens."""
+"""What a model's config says about running it on packed tokens, which short rows wouldn't show."""
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from attn_inputs.backends import UnsupportedError
-
-# Each is compared with transformers' own output in the tests. Others need `allow_untested`, since
-# a model can mix tokens outside attention, or number its positions its own way, and not tell us.
-TESTED_MODEL_TYPES = frozenset(
-    (
-        *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-        *("gemma", "gemma2", "gemma3", "gemma3_text"),
-        *("deepseek_v3", "gpt2", "gpt_neox", "granite", "olmo2", "phi3", "smollm3", "starcoder2"),
-        *("bert", "distilbert", "modernbert", "roberta", "xlm-roberta"),
-    )
-)
+from attn_inputs.integrations.transformers.recurrent import is_mixer
 
 # A config attribute, and the feature that it turns on.
 _REFUSED_SETTINGS = {
@@ -21,15 +11,21 @@ _REFUSED_SETTINGS = {
     "add_cross_attention": "cross-attention",
     "alibi": "ALiBi",
     "attention_chunk_size": "chunked attention",
+    "attn_temperature_tuning": "temperature tuning by a token's place in the batch",
 }
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "mlp", "moe"}
+_RECURRENT_LAYER_TYPES = {"conv", "linear_attention", "hybrid"}
 
 
-def check_config(config: PreTrainedConfig, max_seq_len: int, padding_id: int | None) -> None:
+def check_config(model: PreTrainedModel, max_seq_len: int) -> None:
+    config, padding_id = model.config.get_text_config(), position_padding_id(model)
     for setting, feature in _REFUSED_SETTINGS.items():
         if getattr(config, setting, None):
             raise UnsupportedError(f"{config.model_type} uses {feature}, which is not supported")
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+    known = _LAYER_TYPES | (
+        _RECURRENT_LAYER_TYPES if any(map(is_mixer, model.modules())) else set()
+    )
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
         raise UnsupportedError(
             f"{config.model_type} has {', '.join(sorted(others))} layers, which are not supported"
         )
@@ -39,19 +35,11 @@ def check_config(config: PreTrainedConfig, max_seq_len: int, padding_id: int | N
                 f"dynamic RoPE ({rope_type}) rescales every row once any passes {limit} tokens, "
                 f"so max_seq_len can be at most that, not {max_seq_len}"
             )
-    learned = getattr(config, "max_position_embeddings", None)
-    if learned and not getattr(config, "rope_parameters", None):
+    learned = getattr(config, "max_position_embeddings", None) or 0
+    if learned > 0 and not getattr(config, "rope_parameters", None):
         limit = learned if padding_id is None else learned - padding_id - 1
         if max_seq_len > limit:
             raise ValueError(f"max_seq_len is {max_seq_len}, but the model has {limit} positions")
-
-
-def check_tested(config: PreTrainedConfig) -> None:
-    if config.model_type not in TESTED_MODEL_TYPES:
-        raise UnsupportedError(
-            f"the model type {config.model_type!r} is untested; pass allow_untested=True and "
-            "compare its outputs with transformers' own"
-        )
 
 
 def dynamic_ropes(config: PreTrainedConfig) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """A second set of modules over a model's own state, free to attend in another way."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress
 from operator import is_
@@ -10,6 +12,7 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from attn_inputs.integrations.transformers import latent
 from attn_inputs.integrations.transformers.changes import listen
 from attn_inputs.integrations.transformers.wrappers import rebound
 from attn_inputs.kernels import compat
@@ -38,12 +41,14 @@ class Twin:
     def __init__(self, source: PreTrainedModel, device: str) -> None:
         self.modules: dict[Module, Module] = {}
         self._configs: dict[int, Any] = {}
-        self._watched: list[dict[str, Any]] = []
+        self._watched: list[dict[Any, Any]] = []
         for module in source.modules():
             self.modules[module] = object.__new__(type(module))
         for module in self.modules:
             self._mirror(module)
             self._watched += vars(module), compat.children_of(module)
+            if latent.fits(module):  # whose cache relies on what this projection does
+                self._watched += compat.forward_hooks(module.get_submodule("kv_b_proj"))
         self._values = self._values_now()
         self._matters = [name != "training" for table in self._watched for name in table]
         self.model: PreTrainedModel = self._child(source)
@@ -103,3 +108,30 @@ class Twin:
                 if hasattr(own, flag):
                     setattr(own, flag, plain)
         return own
+
+
+@contextmanager
+def scratch(source: PreTrainedModel) -> Iterator[PreTrainedModel]:
+    """A twin for trial runs, which leave the source's buffers and the random generators alone."""
+    model, device = Twin(source, "cpu").model, source.device
+    for module in model.modules():
+        state = vars(module)
+        state.update({n: copy.copy(x) for n, x in state.items() if isinstance(x, dict | list)})
+    with (
+        _emptied_after(model),
+        torch.no_grad(),
+        # The cache outlives the caller's autocast block, so it takes the model's own dtype.
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        yield model
+
+
+@contextmanager
+def _emptied_after(model: Module) -> Iterator[None]:
+    """Or its cycles would keep the weights alive until the next collection."""
+    try:
+        yield
+    finally:
+        for module in [*model.modules()]:
+            vars(module).clear()

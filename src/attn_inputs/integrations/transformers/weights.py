@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from attn_inputs.backends import KVCache
 from attn_inputs.kernels import compat
 
 
 class Addresses:
     """Called, it gives the address of every weight and cache. It keeps no replaced weight alive."""
 
-    def __init__(self, model: torch.nn.Module, caches: list[KVCache]) -> None:
+    def __init__(self, model: torch.nn.Module, caches: list[tuple[torch.Tensor, ...]]) -> None:
         tables: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         for table in _tables(model):
             for name in (name for name in table if table[name] is not None):
