@@ -52,6 +52,24 @@ def test_answers_equal_generates_as_requests_join_and_leave(graph_device):  # no
     assert engine.runner.stats.eager == 0
 
 
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text", "gemma4_text", "gpt_oss"])
+def test_todays_models_answer_as_they_generate(device, family):
+    model = tiny_model(family).to(device)
+    model.set_experts_implementation("batched_mm")  # which a graph can hold in float32
+    engine = Engine(model, **LIMITS)
+    for prompt, answer in zip(PROMPTS, engine.scheduler.generate(PROMPTS, 4), strict=True):
+        logits = model(torch.tensor([prompt + answer], device=device), use_cache=False).logits
+        assert answer == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+    assert engine.runner.stats.hits
+    assert bool(engine.runner.stats.eager) == (family in ("lfm2", "qwen3_5_text"))
+
+
+@pytest.mark.parametrize("families", [("lfm2", "llama"), ("llama", "lfm2")])
+def test_a_recurrent_model_takes_no_part_in_speculation(families):
+    with pytest.raises(ValueError, match=r"lfm2 has recurrent layers, .* speculation"):
+        Engine(*map(tiny_model, families), **LIMITS)
+
+
 def test_a_runner_built_on_static_inputs_gives_the_same(device):
     model = PackedModel(target(device), **LIMITS, extras=EXTRAS)
     builder = InputsBuilder(model.config)

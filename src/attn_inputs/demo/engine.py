@@ -17,7 +17,8 @@ _FEWEST_PREFILL_TOKENS = 32
 class Engine:
     """Every step is one upload and one replay. `options` are `PackedModel`'s.
 
-    With a `draft` model, each step checks `drafts` of its tokens for every request.
+    With a `draft` model, each step checks `drafts` of its tokens for every request. A model with
+    recurrent layers can't speculate, and runs the steps that have a prompt eagerly.
     """
 
     def __init__(
@@ -36,13 +37,20 @@ class Engine:
             self.forward = Decoder(self.builder, target)
         else:
             drafter = _pack(draft, groups=target.config.groups, **options)
+            if drafter.config.groups_of("state"):
+                recurrent = model if target.config.groups_of("state") else draft
+                raise ValueError(
+                    f"{recurrent.config.model_type} has recurrent layers, whose state can't be "
+                    "rolled back after a rejected draft, so it can't take part in speculation"
+                )
             self.builder = InputsBuilder(drafter.config)
             self.forward = Speculator(self.builder, target, drafter, drafts)
+        prefill_tokens = _doubling(_FEWEST_PREFILL_TOKENS, target.config.max_tokens)
         self.runner = GraphRunner(
             self.builder,
             self.forward,
             batch_sizes=_doubling(1, target.config.max_batch_size),
-            token_counts=_doubling(_FEWEST_PREFILL_TOKENS, target.config.max_tokens),
+            token_counts=[] if target.config.groups_of("state") else prefill_tokens,
             verify_length=1 + drafts if drafts else None,
             outputs="rows",
             copy_outputs=False,  # the download is enqueued before the next replay

@@ -72,13 +72,16 @@ class Scheduler:
     ) -> None:
         self._builder, self._run_step, self._config = builder, run_step, builder.config
         self._stop_tokens, self._drafts = stop_tokens, drafts
-        if len({group.block_size for group in self._config.groups}) != 1:
+        caches = [group for group in self._config.groups if group.kind == "cache"]
+        if len({group.block_size for group in caches}) != 1:
             raise ValueError("this scheduler needs a cache, with one block size for all its groups")
         # Every group has a cache of its own, so a request uses the same ids in each.
-        self._block_size = self._config.groups[0].block_size
-        self._usable_blocks = min(group.num_blocks for group in self._config.groups) - 1
+        self._block_size = caches[0].block_size
+        self._usable_blocks = min(group.num_blocks for group in caches) - 1
         self._free_blocks = list(range(1, self._usable_blocks + 1))
-        self._free_indices = list(range(self._config.max_batch_size))
+        # A request's state slot is its index + 1, so the slots too limit how many run at once.
+        slots = [group.num_blocks - 1 for group in self._config.groups if group.kind == "state"]
+        self._free_indices = list(range(min([self._config.max_batch_size, *slots])))
         self.steps_ahead = 1
         self.totals = Totals()
 
@@ -144,8 +147,9 @@ class Scheduler:
         request.blocks = self._free_blocks[-needed:]
         del self._free_blocks[-needed:]
         start = time.perf_counter()
-        for group in range(len(self._config.groups)):
-            self._builder.blocks.assign(request.index, request.blocks, group)
+        for number, group in enumerate(self._config.groups):
+            ids = [request.index + 1] if group.kind == "state" else request.blocks
+            self._builder.blocks.assign(request.index, ids, number)
         self.totals.metadata_seconds += time.perf_counter() - start
         return True
 
