@@ -7,6 +7,7 @@ import ctypes
 import functools
 import subprocess
 import sys
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,16 @@ from attn_inputs.kernels import compat
 def test_imports_without_triton():
     code = "import sys; sys.modules['triton'] = None; import attn_inputs.kernels.compat"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_layout_guard_passes_only_like_tensors_and_keeps_none():
+    x, y = torch.empty(2, 3, 4)
+    alive, guard = weakref.ref(y), compat.layout_guard(x, y)
+    assert guard(y, x)
+    for other in y[:2], y.half(), y.to("meta"), torch.empty(3, 5)[:, :4], None:
+        assert not guard(x, other)
+    del y
+    assert alive() is None
 
 
 def test_dispatch_modes_are_counted():

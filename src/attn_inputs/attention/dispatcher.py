@@ -59,22 +59,29 @@ class Dispatcher:
         kv_scales: Tensor | None,
         return_lse: bool,
     ) -> Result:
-        k_cache = v_cache = None
+        tensors: tuple[Any, ...] = (q, k, v)
         if cache is not None:
             if len(cache) != 2:
                 raise ValueError(f"cache must be (k_cache, v_cache), but it has {len(cache)} items")
-            cache = k_cache, v_cache = cache[0], cache[1]  # it may have come as one tensor
+            cache = cache[0], cache[1]  # it may have come as one tensor
+            tensors += cache
+        kind: Hashable = cache is None
+        if k is None or v is None or sinks is not None or kv_scales is not None or return_lse:
+            kind = (kind, k is None, v is None, sinks is None, kv_scales is None, return_lse)
+            tensors = tuple([x for x in (*tensors, sinks, kv_scales) if x is not None])
         # A step's layers call alike, so only a call that differs from the last is checked.
-        kind = (k is None, sinks is None, return_lse)
-        layouts = layouts_of((q, k, v, k_cache, v_cache, sinks, kv_scales))
-        config, call = inputs.config, self._latest.get(kind)
-        given_group = inputs.group
+        config, call, given_group = inputs.config, self._latest.get(kind), inputs.group
         group = given_group if self._group is None else self._group
-        is_alike = call is not None and layouts == call.layouts and group == call.group
-        if call is None or not is_alike or config is None or config is not call.config:
+        if (
+            call is None
+            or config is None
+            or config is not call.config
+            or group != call.group
+            or not (call.guard(*tensors) or layouts_of(tensors) == call.layouts)
+        ):
             arguments = Arguments(q, k, v, cache, sinks, kv_scales, return_lse)
             spec, backend = self._checked_backend(arguments, inputs, group)
-            call = _CheckedCall(config, group, layouts, arguments, spec, backend)
+            call = _CheckedCall(config, group, tensors, arguments, spec, backend)
             self._latest[kind] = call
         if given_group != group:
             inputs = inputs.for_group(group)
@@ -86,7 +93,7 @@ class Dispatcher:
             lse = q.new_empty(output.shape[:2], dtype=torch.float32)
             return (output, lse) if return_lse else output
         if k is not None and cache is not None:
-            call.write(k, v, k_cache, v_cache, inputs.slot_mapping_device, kv_scales)
+            call.write(k, v, *cache, inputs.slot_mapping_device, kv_scales)
         if sinks is None and kv_scales is None:
             return call.attend(q, k, v, inputs, cache)
         return call.attend(q, k, v, inputs, cache, **given(sinks=sinks, kv_scales=kv_scales))
@@ -120,13 +127,14 @@ class _CheckedCall:
         self,
         config: object,
         group: int,
-        layouts: list[Hashable],
+        tensors: tuple[Tensor, ...],
         call: Arguments,
         spec: AttentionSpec,
         backend: Backend,
     ) -> None:
         q, k, v, cache = call[:4]
-        self.config, self.group, self.layouts = config, group, layouts
+        self.config, self.group, self.layouts = config, group, layouts_of(tensors)
+        self.guard = compat.layout_guard(*tensors)
         self.queries, self.keys, self.values = (len(q if x is None else x) for x in (q, k, v))
         self.pages = cache and Pages(len(cache[0]), cache[0].shape[1], k is not None)
         # Not if inherited, since a subclass's own `attend` must still be called.

@@ -34,6 +34,16 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
+def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A test that as many tensors have these shapes, strides, dtypes and devices, in a quarter of
+    Python's time. It also says no if one is given twice, or if autograd's modes have changed."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
 class Binary(NamedTuple):
     """A loaded Triton kernel, launched as `run(x, y, z, stream, *handles, *arguments)`.
 

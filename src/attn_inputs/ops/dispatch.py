@@ -91,8 +91,8 @@ class Plans(Generic[Result]):
         return plan
 
 
-def layouts_of(tensors: tuple[Tensor | None, ...]) -> list[Hashable]:
-    return [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+def layouts_of(tensors: tuple[Tensor, ...]) -> list[Hashable]:
+    return [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
 
 
 def torch_form(function: Callable[..., None]) -> Callable[..., None]:

@@ -80,7 +80,9 @@ def make_step(
 def live_cache(case: Case, step: StepData) -> list[torch.Tensor]:
     """The tensors that every step's `cache_before` is loaded into."""
     return [
-        x.transpose(1, 2).contiguous().transpose(1, 2) if case.strided else x.clone()
+        x.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+        if case.strided
+        else x.clone()
         for x in step.cache_before
     ]
 

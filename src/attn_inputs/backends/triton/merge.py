@@ -64,7 +64,8 @@ def store_output(
         sink = tl.load(sinks + heads) * LOG2_E
         new_top = tl.maximum(top, sink)
         decay = tl.exp2(top - new_top)
-        top, weight = new_top, weight * decay + tl.exp2(sink - new_top)
+        # Not `sink - new_top`: fused with the product above, that isn't 0 for a huge sink.
+        top, weight = new_top, weight * decay + tl.exp2(tl.minimum(sink - top, 0.0))
     if LSE:
         logs = tl.where(has_no_keys, float("-inf"), (top + tl.log2(weight)) / LOG2_E)
         tl.store(lse + vectors, logs, live)

@@ -124,12 +124,11 @@ _FASTEST = {
         _WIDEST_PREFILL,
     ),
 }
-_FP8_DECODE = Tiling(16, 256, 4, 2, paired=True, tails=True)
 _FP8_PREFILL = (_NARROW_PREFILL, Tiling(128, 128, 8, 3, 1), _WIDE_PREFILL, _WIDEST_PREFILL)
 _FASTEST_FP8 = {
     16: (
-        _FP8_DECODE,
-        _FP8_DECODE,
+        Tiling(16, 256, 4, 2, paired=True, tails=True),
+        Tiling(16, 128, 4, 2, 3, 128, registers=168, paired=True, tails=True),
         Tiling(16, 64, 4, 3, 3, registers=168, paired=True),
         Tiling(16, 32, 4, 3, parts=4, paired=True, tails=True),
     ),
