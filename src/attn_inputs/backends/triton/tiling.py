@@ -137,7 +137,7 @@ _FASTEST_FP8 = {
     256: _FP8_PREFILL,
 }
 _MLA_DECODE = {
-    "mla": Tiling(16, 64, 4, 3, 1, 128, parts=8, tails=True),
-    "mla_fp8": Tiling(16, 64, 4, 3, 2, 128, paired=True, tails=True),
+    "mla": Tiling(16, 64, 4, 3, 1, 64, parts=8, tails=True),
+    "mla_fp8": Tiling(16, 32, 4, 3, 2, 64, paired=True, tails=True),
 }
 _MLA_LARGE = Tiling(64, 64, 8, 2, 1, parts=4, tails=True, prefetch=True)
