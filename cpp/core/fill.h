@@ -87,7 +87,7 @@ class Filler {
 };
 
 // Writes one group's slots. `block_at(row, index)` is a block of the row, or 0 if it has none
-// there.
+// there. It is called once for each block that a row's tokens lie in.
 template <class BlockAt>
 void fill_slots(const Lengths& lengths, const CacheGroup group, BlockAt block_at,
                 int64_t* __restrict out) {
@@ -120,9 +120,9 @@ ATTN_INPUTS_VECTORIZED inline const int32_t* fill_checked_slots(const Step& step
                                                                 const CacheGroup group,
                                                                 const int32_t* written,
                                                                 int64_t* out) noexcept {
-  if (step.lengths.one_token_each && step.spans.empty()) {
-    fill_slots(step.lengths, group, [=](int64_t row, int32_t) { return written[row]; }, out);
-    return written + step.rows();
+  if (step.spans.empty()) {  // the list has just the blocks that are asked for, in that order
+    fill_slots(step.lengths, group, [&](int64_t, int32_t) { return *written++; }, out);
+    return written;
   }
   int64_t reached = 0;  // the row whose blocks are at `written`
   const auto skip_to = [&](int64_t row) {
