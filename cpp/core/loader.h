@@ -55,12 +55,6 @@ class Loader {
     add_staged(column, start, values.columns);
   }
 
-  // Copies a host side that the device doesn't need. Call it after all that is staged.
-  void keep_on_host(Column& column, const Strided& values) {
-    char* const start = slot_.take_unstaged(values.columns * column.item_bytes);
-    show(column, pack(values, column.item_bytes, start, values.columns));
-  }
-
   // Zeroes the rest of `rows` × `columns`. A host table that the slot can't hold goes ahead, some
   // rows at a time. Returns where the last of it lies in the slot.
   Strided add_table(const Column& column, Strided rest, bool on_host, int64_t rows,

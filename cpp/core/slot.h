@@ -23,8 +23,8 @@ class Slot {
 
   // `staged` is where the jobs will find this slot's bytes when they run.
   Slot(char* start, int64_t bytes, const char* staged, SlotShape shape)
-      : start_(start), bytes_(bytes), staged_(staged), shape_(shape), used_(shape.data_offset()) {
-    header() = {used_, 0, 0, 0};
+      : start_(start), bytes_(bytes), staged_(staged), shape_(shape) {
+    header() = {shape.data_offset(), 0, 0, 0};
     rows() = {};
   }
 
@@ -32,19 +32,12 @@ class Slot {
   RowsJob& rows() const { return *reinterpret_cast<RowsJob*>(start_ + sizeof(SlotHeader)); }
   bool has_room_for_copy() const { return header().copies < shape_.max_copies; }
 
-  // Room for data that stays on the host. Take it last, so that it isn't staged.
-  char* take_unstaged(int64_t bytes) {
-    const int64_t offset = (used_ + kAlignment - 1) / kAlignment * kAlignment;
-    if (offset + bytes > bytes_) throw std::logic_error("a staging slot is too small for its step");
-    used_ = offset + bytes;
-    return start_ + offset;
-  }
-
   // Room for data that the jobs read.
   char* take(int64_t bytes) {
-    char* const room = take_unstaged(bytes);
-    header().staged_bytes = used_;
-    return room;
+    const int64_t offset = (header().staged_bytes + kAlignment - 1) / kAlignment * kAlignment;
+    if (offset + bytes > bytes_) throw std::logic_error("a staging slot is too small for its step");
+    header().staged_bytes = offset + bytes;
+    return start_ + offset;
   }
 
   template <class Item>
@@ -84,7 +77,6 @@ class Slot {
   int64_t bytes_;
   const char* staged_;
   SlotShape shape_;
-  int64_t used_;
 };
 
 }  // namespace attn_inputs

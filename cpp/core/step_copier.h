@@ -25,7 +25,7 @@ class StepCopier : public Columns {
   StepCopier(std::shared_ptr<Ring> ring, const std::vector<ColumnLayout>& layouts)
       : Columns(std::move(ring), layouts),
         loads(all.size()),
-        tables_(all.size()),
+        loaded_(all.size()),
         block_rows_(groups()) {}
 
   static void check_fit(const Column& column, const Strided& values) {
@@ -58,10 +58,7 @@ class StepCopier : public Columns {
       if (!load.device) loader.add_from_host(column, load.values());
       if (load.device) loader.add(column, *load.device);
       if (load.device) column.host_source = HostSource::Unknown;
-    }
-    for (Column& column : all) {
-      const Load& load = loads[index_of(column)];
-      if (!column.is_table() && load.device && load.host) loader.keep_on_host(column, *load.host);
+      if (load.device && load.host) keep_host_side(column, *load.host);
     }
   }
 
@@ -69,15 +66,15 @@ class StepCopier : public Columns {
   void finish() {
     for (const Column& column : all) {
       const Strided values = loads[index_of(column)].values();
-      Table& table = tables_[index_of(column)];
-      table.rows = values.rows, table.columns = values.columns;
+      Loaded& loaded = loaded_[index_of(column)];
+      loaded.rows = values.rows, loaded.columns = values.columns;
     }
   }
 
   // How many entries of a column the last source gave.
   int64_t loaded_length(const Column& column) const {
-    const Table& table = tables_[index_of(column)];
-    return column.is_table() ? table.rows : table.columns / column.width;
+    const Loaded& loaded = loaded_[index_of(column)];
+    return column.is_table() ? loaded.rows : loaded.columns / column.width;
   }
 
   void keep_rows(int group, std::vector<KeptRow>& rows) override { rows = block_rows_[group]; }
@@ -85,10 +82,17 @@ class StepCopier : public Columns {
   std::vector<Load> loads;  // by column, during a call
 
  private:
-  struct Table {
+  struct Loaded {
     int64_t rows = 0, columns = 0;  // the part that may hold values
-    std::vector<char> host;         // where the slot doesn't have its host side
+    std::vector<char> host;         // see `keep_host_side`
   };
+
+  // For a host side that isn't sent, or that the slot doesn't hold whole.
+  void keep_host_side(Column& column, const Strided& values) {
+    std::vector<char>& kept = loaded_[index_of(column)].host;
+    kept.resize(std::max<size_t>(values.rows * values.columns * column.item_bytes, 1));
+    Loader::show(column, pack(values, column.item_bytes, kept.data(), values.columns));
+  }
 
   void add_tables(Loader& loader, int64_t ids_per_slot) {
     int64_t host_ids = 0;
@@ -103,13 +107,13 @@ class StepCopier : public Columns {
     for (Column& column : all) {
       if (!column.is_table()) continue;
       const Load& load = loads[index_of(column)];
-      Table& table = tables_[index_of(column)];
+      Loaded& loaded = loaded_[index_of(column)];
       const Strided values = load.values();
       // Until the last upload is launched, both the old and the new ids may be there.
-      table.rows = std::max(table.rows, values.rows);
-      table.columns = std::max(table.columns, values.columns);
+      loaded.rows = std::max(loaded.rows, values.rows);
+      loaded.columns = std::max(loaded.columns, values.columns);
       Loader::show(column,
-                   loader.add_table(column, values, !load.device, table.rows, table.columns));
+                   loader.add_table(column, values, !load.device, loaded.rows, loaded.columns));
 
       if (load.block_rows) {
         column.host_source = HostSource::BlockRows;
@@ -119,14 +123,12 @@ class StepCopier : public Columns {
       } else if (load.device && (!load.host || (has_graphs && !column.host_is_wanted))) {
         column.host_source = HostSource::Unknown;
       } else if (load.host && (load.device || host_ids > ids_per_slot)) {
-        const Strided& host = *load.host;
-        table.host.resize(host.rows * host.columns * column.item_bytes);
-        Loader::show(column, pack(host, column.item_bytes, table.host.data(), host.columns));
+        keep_host_side(column, *load.host);
       }
     }
   }
 
-  std::vector<Table> tables_;                     // by column
+  std::vector<Loaded> loaded_;                    // by column
   std::vector<std::vector<KeptRow>> block_rows_;  // by group
 };
 
