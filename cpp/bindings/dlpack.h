@@ -18,7 +18,7 @@ namespace dl {
 enum TypeCode : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kComplex = 5, kBool = 6 };
 
 struct Device {
-  static constexpr int32_t kCpu = 1;
+  static constexpr int32_t kCpu = 1, kCuda = 2;
   int32_t type = kCpu;
   int32_t index = 0;
 

@@ -1,4 +1,4 @@
-// The ring as Python makes it, and its link to a GPU.
+// The ring as Python makes it, and the launching of graphs on a GPU.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -103,6 +103,28 @@ class TorchLink : public Link {
   dl::Device device_;
 };
 
+// Replays a runner's graph through the driver. `runner/replay.py` says which graphs that suits.
+struct DirectReplay {
+  Driver driver;
+  uintptr_t graph;
+  dl::Device device;
+  py::object with_torch;  // which also keeps the graph
+
+  void replay() const {
+    void* const stream = current_stream(device);
+    bool is_launched = false;
+    if (driver.usable()) {
+      const py::gil_scoped_release others_may_run;  // a launch waits while the queue is full
+      is_launched = driver.launch_graph(graph, stream) == 0;
+    }
+    if (!is_launched) with_torch();  // torch can, or raises the driver's error in its usual words
+  }
+};
+
+inline py::object call_replay(py::handle self, Arguments) {
+  return unwrap<DirectReplay>(self).replay(), py::none();
+}
+
 inline std::shared_ptr<Ring> make_ring(py::handle slots, py::handle staging,
                                        py::handle acknowledged, int64_t max_copies,
                                        int64_t max_gathers, const LinkCalls* link) {
@@ -150,6 +172,14 @@ inline void bind_ring(py::module_& module) {
            "max_gathers"_a, "link"_a)
       .def("drain", &Ring::drain);
   add_fast_method<call_take_over, 0>(ring, "take_over");
+  py::class_<DirectReplay> direct(module, "DirectReplay");
+  direct.def(py::init([](const Driver::Addresses& driver, uintptr_t graph, int32_t device_index,
+                         py::object with_torch) {
+               return DirectReplay{
+                   Driver(driver), graph, {dl::Device::kCuda, device_index}, with_torch};
+             }),
+             "driver"_a, "graph"_a, "device_index"_a, "with_torch"_a);
+  add_fast_method<call_replay, 0>(direct, "replay");
   module.def(
       "emulate_capture",
       [](bool on) {

@@ -1,5 +1,7 @@
 """What a graph would freeze, or write over: carried objects and the results of plans."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -8,6 +10,32 @@ from attn_inputs import BatchConfig, GraphRunner, InputsBuilder
 
 def make_builder(device):
     return InputsBuilder(BatchConfig(4, 16, 64, device=device))
+
+
+def test_each_replay_draws_new_random_numbers(graph_device):
+    builder = make_builder(graph_device)
+    runner = GraphRunner(builder, lambda _: torch.rand(4, device=graph_device), [4])
+    drawn = {tuple(runner.run(builder.decode([0] * 4)).tolist()) for _ in range(5)}
+    assert len(drawn) == 5
+
+
+@pytest.mark.gpu
+def test_any_other_graph_is_soon_replayed_without_torch_on_any_stream_or_thread(monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    builder = make_builder("cuda")
+    runner = GraphRunner(builder, lambda inputs: inputs.kv_lengths_device * 2, [1])
+    runner.capture()
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+
+    def step(prefix):
+        return runner.run(builder.decode([prefix])).item()
+
+    assert ([step(1), step(2)], len(replays)) == ([4, 6], 1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a replay on any other stream would run before its upload
+        assert (step(3), len(replays)) == (8, 1)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(step, 4).result() == 10
 
 
 def test_a_carried_object_that_the_capture_read_must_not_change(graph_device):

@@ -14,6 +14,7 @@ from attn_inputs.container.tree import branch, map_leaves
 from attn_inputs.runner.buckets import Bucket
 from attn_inputs.runner.capture import Pool, naming_the_line
 from attn_inputs.runner.outputs import Cut, Per, cutter
+from attn_inputs.runner.replay import first_replay
 from attn_inputs.runner.tensors import PhaseTensors
 from attn_inputs.schema.fields import CARRIED
 from attn_inputs.step.step_buffers import StepBuffers
@@ -39,13 +40,11 @@ class BucketGraph:
     """With no `pool`, on the CPU, a replay calls `forward` under a capture's rules.
 
     Attributes:
-        replay: Enqueues the work. For a recorded graph it is torch's own method, to save a call.
         cut: Gives the real part of the last replay's outputs; None if `forward` returns None.
         relies_on: What `check` must find in each step, by name.
         needs_step: Whether `prepare` must be called before a replay.
     """
 
-    replay: Callable[[], None]
     cut: Cut | None
 
     def __init__(
@@ -60,6 +59,7 @@ class BucketGraph:
         self.load, self.has_tensors = fixed.load, fixed.has_tensors
         self.tokens = tokens = bucket.total_tokens
         self._bucket, self._core, self._model = bucket, buffers.core, model
+        self._device = buffers.device
         self._pool = pool  # which has lent the graph its cuBLAS workspace
         self._tensors, loose = fixed.zeroed(tokens)
 
@@ -78,10 +78,9 @@ class BucketGraph:
             if _hides_what_outputs_count(bucket):
                 self._call(padded_inputs(bucket.batch_size - 1))
             if pool is None:
-                self.cut, self.replay = self._call(self._inputs), self._call_again
+                self._graph, self.cut = None, self._call(self._inputs)
             else:
-                graph, self.cut = pool.capture(partial(self._call, self._inputs))
-                self.replay = graph.replay
+                self._graph, self.cut = pool.capture(partial(self._call, self._inputs))
         forget_results(self._inputs)
         self.needs_step = bool(host_plans(self._inputs)) or pool is None
         frozen = () if pool is None else self._reads.intersection(CARRIED)
@@ -91,6 +90,13 @@ class BucketGraph:
         }
         if _REQUESTS in self._reads:
             self.relies_on[_REQUESTS] = None
+
+    def replay(self) -> None:
+        """Enqueue the work. For a recorded graph, a quicker call then takes this method's place."""
+        if self._graph is None:
+            self.cut = self._call(self._inputs)
+        else:
+            self.replay = first_replay(self._graph, self._device)  # type: ignore[method-assign]
 
     def check(self, step: PyAttentionInputs) -> None:
         for name, frozen in self.relies_on.items():
@@ -118,9 +124,6 @@ class BucketGraph:
         finally:
             _calling.bucket = before
         return None if padded is None else cutter(padded, per, inputs.batch_size, self.tokens, copy)
-
-    def _call_again(self) -> None:
-        self.cut = self._call(self._inputs)
 
 
 def _carry(step: PyAttentionInputs, inputs: PyAttentionInputs) -> None:
