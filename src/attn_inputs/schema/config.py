@@ -22,7 +22,8 @@ class CacheGroup(Frozen):
 
     Args:
         block_size: The tokens in a block.
-        num_blocks: The blocks in the cache. Block 0 is reserved, so requests get one fewer.
+        num_blocks: The blocks in the cache. Block 0 is reserved, so requests get one fewer. If you
+            can't know it yet, start small and call the builder's `set_num_blocks` later.
         kernel_block_size: The page size that kernels see. It divides `block_size`, its default.
         window: How many tokens back the group keeps, the query included. By default, all.
     """
