@@ -66,7 +66,7 @@ _CHANGES = {
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
-    "gemma3n_text": _SHARED_KEYS,
+    "gemma3n_text": {**_SHARED_KEYS, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},

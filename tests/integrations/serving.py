@@ -80,14 +80,14 @@ def relative_error(given, expected):
     return float(torch.dist(given.float(), expected.float()) / expected.float().norm())
 
 
-def assert_as_accurate_as_transformers(model, device, **options):
+def assert_as_accurate_as_transformers(model, device, graphs=True, **options):
     """In bfloat16, the error against float32 is at most twice transformers' own."""
     sequences = random_sequences(device)
     exact = own_outputs(model.to(device), sequences)
     allowed = 2 * relative_error(own_outputs(model.bfloat16(), sequences), exact)
     packed = PackedModel(model, **LIMITS, backend=backend_on(device), **options)
-    for graphs in False, True:
-        assert relative_error(served_logits(packed, sequences, graphs), exact) < allowed
+    for captured in {False, graphs}:
+        assert relative_error(served_logits(packed, sequences, captured), exact) < allowed
     return packed
 
 

@@ -37,7 +37,7 @@ def deepseek(family="deepseek_v3"):
 
 
 MODELS = {
-    "gpt_oss": lambda: tiny_model("gpt_oss", num_experts_per_tok=4).half(),
+    "gpt_oss": lambda: tiny_model("gpt_oss", num_experts_per_tok=4, num_key_value_heads=2).half(),
     "gemma4_text": lambda: tiny_model("gemma4_text").half(),
     "deepseek_v3": lambda: deepseek().half(),
     "lfm2": lambda: tiny_model("lfm2").half(),
@@ -65,7 +65,8 @@ def test_only_the_owners_of_keys_have_a_cache(family, width):
 
 @pytest.mark.parametrize("family", DEEPSEEKS)
 def test_deepseeks_cache_is_compressed(device, family):
-    packed = assert_as_accurate_as_transformers(deepseek(family), device)
+    graphs = family != "longcat_flash"  # which picks its experts on the host
+    packed = assert_as_accurate_as_transformers(deepseek(family), device, graphs)
     assert shapes(packed)[-1] == [(10, 16, 576)]
 
 
@@ -168,6 +169,17 @@ def test_two_requests_start_from_one_prefixs_state(device, family):
     rest = packed(inputs, torch.cat([first[4:], second[4:]]))
     logits = torch.cat([prefix, rest[:3], prefix, rest[3:]])
     assert_close(logits, own_outputs(model, [first, second]))
+
+
+def test_steps_with_other_state_slots_are_refused():
+    packed, ids = PackedModel(tiny_model("lfm2"), **LIMITS), torch.arange(3)
+    grown = InputsBuilder(packed.config)
+    grown.set_num_blocks(9, group=1)
+    with pytest.raises(ValueError, match="has 4 state slots, but group 1 addresses 9"):
+        packed(grown.prefill([3], block_ids_by_group=[[[1]], [[8]]]), ids)
+    other = InputsBuilder(PackedModel(tiny_model("gemma2"), **LIMITS).config)
+    with pytest.raises(ValueError, match="group 1, which is not a StateGroup"):
+        packed(other.prefill([3], block_ids_by_group=[[[1]], [[1]]]), ids)
 
 
 def test_a_recurrent_prefill_is_not_captured(graph_device):

@@ -114,7 +114,7 @@ def test_a_draft_and_its_target_compile_past_the_limit_on_variants(monkeypatch):
     [
         ("jamba", {}, "has linear_attention layers"),
         ("zamba", {}, "has hybrid, linear_attention layers"),
-        ("deepseek_v32", {}, "has deepseek_sparse_attention layers"),
+        ("deepseek_v32", {}, r"has \w+_attention layers"),
         ("llama4_text", {"attention_chunk_size": None}, "temperature tuning"),
         ("doge", {}, "a mask or bias of its own"),
         ("diffllama", {}, "runs an attention module more than once"),

@@ -1,10 +1,12 @@
 """Real weights, which are downloaded on the first run."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from torch.nn.functional import cross_entropy
 from transformers import AutoModel, AutoTokenizer
 
 from attn_inputs import InputsBuilder
@@ -64,6 +66,25 @@ def test_smollm2_gives_the_tokens_that_generate_gives(smollm2, make_draft, least
     assert engine.scheduler.generate(prompts, 8) == answers
     totals = engine.scheduler.totals
     assert least <= totals.accepted / max(totals.drafted, 1) <= most
+
+
+def test_a_float8_cache_changes_smollm2s_perplexity_by_under_two_percent(smollm2):
+    model, tokenizer = smollm2[0].model, AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    text = Path(__file__).with_name("pages.txt").read_text()
+    pages = [torch.tensor(tokenizer.encode(page.strip())) for page in text.split("* * *")]
+    limits = {"max_batch_size": 1, "max_tokens": 512, "max_seq_len": 512, "block_size": 512}
+    packed = PackedModel(model, **limits, cache_dtype=torch.float8_e4m3fn, allow_untested=True)
+    builder = InputsBuilder(packed.config)
+
+    @torch.no_grad()
+    def perplexity(logits_of):
+        losses = [cross_entropy(logits_of(ids[:-1]), ids[1:], reduction="none") for ids in pages]
+        return float(torch.cat(losses).mean().exp())
+
+    own = perplexity(lambda ids: model(ids[None], use_cache=False).logits[0])
+    float8 = perplexity(lambda ids: packed(builder.prefill([len(ids)], block_ids=[[1]]), ids))
+    print(f"{sum(map(len, pages))} tokens: {own:.3f} on its own, {float8:.3f} with a float8 cache")
+    assert 1e-5 < abs(float8 / own - 1) < 0.02
 
 
 def test_minilm_gives_the_same_embeddings():

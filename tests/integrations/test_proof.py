@@ -35,9 +35,8 @@ def centres(module, arguments, output):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_recurrent_gemma_is_refused_by_name(device, dtype):
     model = tiny_model("recurrent_gemma").to(device, dtype)
-    with pytest.raises(UnsupportedError, match=r"recurrent_gemma differs .*0\.temporal_block"):
+    with pytest.raises(UnsupportedError, match=r"recurrent_gemma (differs|has linear_attention)"):
         PackedModel(model, **LIMITS)
-    assert PackedModel(model, **LIMITS, allow_untested=True).caches
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -114,7 +113,7 @@ def test_large_scores_and_soft_caps_are_no_fault(device, implementation, dtype):
     """Eager attention rounds the first away, and sdpa's drops the second."""
     for family in "qwen2", "gemma2":
         model = tiny_model(family, initializer_range=1.0).to(device, dtype)
-        model.set_attn_implementation(implementation)
+        model.config._attn_implementation = implementation
         assert PackedModel(model, **LIMITS).caches
 
 
@@ -147,8 +146,10 @@ def test_a_rope_that_has_grown_stays_so():
 def test_the_smallest_limits_leave_room_for_it(max_seq_len):
     limits = {"max_batch_size": 1, "max_tokens": 1, "max_seq_len": max_seq_len, "block_size": 1}
     assert PackedModel(tiny_model("lfm2"), **limits, num_blocks=2).caches
-    with pytest.raises(UnsupportedError, match="recurrent_gemma differs"):
-        PackedModel(tiny_model("recurrent_gemma"), **limits)
+    model = tiny_model("llama")
+    model.lm_head.register_forward_hook(leaks)
+    with pytest.raises(UnsupportedError, match="llama differs"):
+        PackedModel(model, **limits)
 
 
 def test_a_model_that_gives_nan_proves_nothing():

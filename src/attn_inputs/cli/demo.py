@@ -54,6 +54,7 @@ def demo(
         from attn_inputs.backends import BACKENDS, UnsupportedError
         from attn_inputs.demo import models, session
         from attn_inputs.demo.prompts import PROMPTS
+        from attn_inputs.runner import CaptureError
     except ModuleNotFoundError as error:
         _fail(f"the demo needs {error.name}: in the checkout, run pip install '.[transformers]'")
 
@@ -99,7 +100,7 @@ def demo(
             draft=drafter,
             drafts=draft_tokens,
         )
-    except (ValueError, UnsupportedError) as error:
+    except (ValueError, UnsupportedError, CaptureError) as error:
         _fail(str(error))
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_inputs.integrations.transformers.stores import Store
+from attn_inputs.integrations.transformers.probe import Entry
+from attn_inputs.integrations.transformers.stores import FP8, Store
 from attn_inputs.schema.config import BatchConfig, CacheGroup, StateGroup
 from attn_inputs.step.transport import check_memory
 
@@ -35,10 +36,7 @@ class Cache:
         sizes = [_size(config.groups[g]) if config.groups else () for g in self.groups]
         for layer, (store, size) in enumerate(zip(stores, sizes, strict=True)):
             # Separate tensors, since torch.compile may copy a view's whole base to write to it.
-            tensors = tuple(
-                torch.empty(*size, *shape, dtype=dtype, device=config.device)
-                for shape, dtype in store.entries
-            )
+            tensors = tuple(_empty(size, entry, config.device) for entry in store.entries)
             scales = None
             if store.has_scales:
                 values = [*map(_scale_for, peaks[layer])]
@@ -104,6 +102,14 @@ def _check_fits(config: BatchConfig, stores: Sequence[Store], groups: Sequence[i
     except ValueError as error:
         error.add_note("That is the key-value cache, which num_blocks or cache_bytes can limit.")
         raise
+
+
+def _empty(size: tuple[int, ...], entry: Entry, device: str) -> Tensor:
+    shape, dtype = (*size, *entry[0]), entry[1]
+    # Small float8 heads are read faster when a block has each head's tokens together.
+    heads_first = dtype == FP8 and len(shape) == 4 and shape[-1] <= 64
+    order = (0, 2, 1, 3) if heads_first else tuple(range(len(shape)))
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
 
 def _size(group: CacheGroup | StateGroup) -> tuple[int, ...]:

@@ -12,9 +12,10 @@ from attn_inputs.attention import Attention, MLAAttention
 from attn_inputs.backends import Backend
 from attn_inputs.integrations.transformers.cache import Cache
 from attn_inputs.integrations.transformers.latent import LatentLayer
+from attn_inputs.integrations.transformers.mends import mend
 from attn_inputs.integrations.transformers.probe import Call, MixerCall
 from attn_inputs.integrations.transformers.recurrent import RecurrentLayer, is_decode, is_mixer
-from attn_inputs.integrations.transformers.step import mend_positions, running
+from attn_inputs.integrations.transformers.step import running
 
 _IMPLEMENTATION = "attn_inputs"
 
@@ -37,7 +38,7 @@ def attach(
             attention = Attention(**call.settings, group=group, backend=backend)
             writes = store.owner is None
             module.attn_inputs_layer = _KeysLayer(attention, tensors, scales, store.dtype, writes)
-    mend_positions(model)
+    mend(model)
     model.set_attn_implementation(_IMPLEMENTATION)
 
 

@@ -102,7 +102,7 @@ class PackedModel:
         self.kv_scales = [self._cache.scales[layer] for layer in self._cache.owners]
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self._source, self._calls = model, probed.calls
-        self._rules = CallRules(model.config, max_seq_len)
+        self._rules = CallRules(model.config, self.config)
         self._padding_id = support.position_padding_id(model)
         self._backend, self._is_compiled, self._fixed_weights = backend, compile, fixed_weights
         self._adopt(probed)

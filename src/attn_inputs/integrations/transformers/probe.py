@@ -63,7 +63,8 @@ def probe(source: PreTrainedModel, max_seq_len: int) -> Probed:
     with scratch(source) as model:
         model.set_attn_implementation(_IMPLEMENTATION)
         recording = _Recording(model, max_seq_len)
-        output = recording.run() if model.config._attn_implementation == _IMPLEMENTATION else None
+        is_set = model.config.get_text_config()._attn_implementation == _IMPLEMENTATION
+        output = recording.run() if is_set else None
     calls = recording.calls
     if not any(isinstance(call, AttentionCall) for call in calls):
         raise UnsupportedError(f"{name} does not call transformers' attention interface")
@@ -87,7 +88,7 @@ class _Recording:
         self._keys: dict[int, tuple[Tensor, Tensor]] = {}  # of the calls that own them
         self._expansions = {m: latent.Expansion(m) for m in self._paths if latent.fits(m)}
         for module in filter(recurrent.is_mixer, self._paths):
-            module.forward = partial(self._mix, module, module.forward)
+            module.forward = partial(self._mix, self._paths[module], recurrent.Mixer(module))
 
     def run(self) -> Any:
         model = self._model
@@ -153,11 +154,11 @@ class _Recording:
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
     def _mix(
-        self, module: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        output, states = recurrent.from_the_start(module, forward, *args, **kwargs)
+        self, path: str, mixer: recurrent.Mixer, hidden_states: Tensor, **kwargs: Any
+    ) -> Tensor:
+        output, states = mixer(hidden_states, [], kwargs)
         entries = tuple((tuple(state.shape[1:]), state.dtype) for state in states)
-        self.calls.append(MixerCall(self._paths[module], entries))
+        self.calls.append(MixerCall(path, entries))
         self.devices.update(str(state.device) for state in states)
         return output
 

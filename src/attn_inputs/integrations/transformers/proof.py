@@ -37,7 +37,7 @@ def prove(trial: Trial) -> None:
             f"against it. Load its weights before wrapping it; {_ADVICE}"
         )
     dtypes = {tensor.dtype for tensor in own[0].values() if tensor.itemsize > 1}
-    tolerance = max(_LEAST_TOLERANCE, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
+    tolerance = max(_LEAST_TOLERANCE, *(1.5 * torch.finfo(dtype).eps for dtype in dtypes))
     for place, error in differences(trial, own).items():
         if error > tolerance:
             raise UnsupportedError(

@@ -5,55 +5,59 @@ cut into such batches, and the mixer's own code runs on them, with any kernels t
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import pad
+from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from attn_inputs.backends import UnsupportedError
 from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.integrations.transformers.step import device_side, running
 
-# How the class name of each kind of mixer ends, and the argument that takes its cache.
-_CACHE_ARGUMENTS = {
-    "ShortConv": "past_key_values",
-    **dict.fromkeys(("GatedDeltaNet", "DeltaAttention"), "cache_params"),
-    # Mamba 2. The first Mamba is left out, since its code starts every chunk from an empty state.
-    **dict.fromkeys(("Mamba2Mixer", "Zamba2MambaMixer", "MambaLayer"), "cache_params"),
-    **dict.fromkeys(("BambaMixer", "FalconH1Mixer"), "cache_params"),
-}
-
-_Forward = Callable[..., Tensor]
+# How the class name of each kind of mixer ends. Each must be known to carry its states over from
+# one chunk to the next: the first Mamba doesn't, and is then wrong by too little to be noticed.
+_KINDS = (
+    *("ShortConv", "GatedDeltaNet", "DeltaAttention"),
+    *("Mamba2Mixer", "Zamba2MambaMixer", "BambaMixer", "FalconH1Mixer", "HybridMambaLayer"),
+)
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # by model and release
 
 
 def is_mixer(module: Module) -> bool:
-    return _cache_argument(module) is not None
+    return _kind_of(module) is not None
 
 
-def from_the_start(
-    module: Any, forward: _Forward, /, *args: Any, **kwargs: Any
-) -> tuple[Tensor, list[Tensor]]:
-    """A mixer's output with no past, and the states that it ends in."""
-    cache = _BatchCache([])
-    return forward(*args, **kwargs | {_cache_argument(module): cache}), cache.states()
+class Mixer:
+    """A mixer's present `forward`, as a function of a batch and its states."""
+
+    def __init__(self, module: Any) -> None:
+        self._forward, self._layers = module.forward, module.layer_idx + 1
+        parameters = signature(_kind_of(module).forward).parameters
+        self._argument = next(name for name in _CACHE_ARGUMENTS if name in parameters)
+
+    def __call__(
+        self, rows: Tensor, states: list[Tensor], kwargs: dict[str, Any]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`rows` is batch × length × dim, and has no past if `states` is empty."""
+        layer = _States(states)
+        cache = Cache(layers=[layer] * self._layers)
+        return self._forward(rows, **kwargs | {self._argument: cache}), layer.states()
 
 
 class RecurrentLayer:
     """Stands in for a mixer's `forward`. `pools` has each of its states, slots first."""
 
-    def __init__(self, module: Any, group: int, pools: tuple[Tensor, ...]) -> None:
-        self._forward: _Forward = module.forward
-        self._argument, self._group, self._pools = _cache_argument(module), group, pools
-        self._name = type(module).__name__
+    def __init__(self, module: Module, group: int, pools: tuple[Tensor, ...]) -> None:
+        self._mixer, self._name = Mixer(module), type(module).__name__
+        self._group, self._pools = group, pools
 
     def __call__(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
         inputs = running.inputs.for_group(self._group)
-        source, target = (
-            device_side(inputs, f"state_{end}").long() for end in ("source", "target")
-        )
+        source, target = device_side(inputs, "state_source"), device_side(inputs, "state_target")
         # Not a product with 0, since slot 0 and unwritten ones may hold NaN.
         states = [_rows_zeroed(pool[source], source == 0) for pool in self._pools]
         if is_decode(inputs):
@@ -67,7 +71,9 @@ class RecurrentLayer:
         output: Tensor = self._mix_ragged(hidden_states[0], states, target, inputs, kwargs)
         return output[None]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(  # type: ignore[untyped-decorator]
+        reason="only a recurrent layer's decode steps can be compiled"
+    )
     def _mix_ragged(
         self,
         tokens: Tensor,
@@ -89,10 +95,9 @@ class RecurrentLayer:
     def _mix(
         self, rows: Tensor, states: list[Tensor], slots: Tensor, kwargs: dict[str, Any]
     ) -> Tensor:
-        """`rows` is batch × length × dim. A graph's padding writes to slot 0."""
-        cache = _BatchCache(states)
-        output = self._forward(rows, **kwargs | {self._argument: cache})
-        for pool, state in zip(self._pools, cache.states(), strict=True):
+        """A graph's padding writes to slot 0."""
+        output, states = self._mixer(rows, states, kwargs)
+        for pool, state in zip(self._pools, states, strict=True):
             pool[slots] = state.to(pool.dtype)
         return output
 
@@ -103,51 +108,37 @@ def is_decode(inputs: PyAttentionInputs) -> bool:
     return not inputs.is_prefill and one_each
 
 
-class _BatchCache:
-    """What a mixer asks of transformers' `Cache`, and of its own layer in that."""
-
-    record_past = False
+class _States(LinearAttentionLayer):
+    """A convolution's last inputs, then any recurrent state. It allocates and copies neither."""
 
     def __init__(self, states: list[Tensor]) -> None:
-        self.conv_states, self.recurrent_states = states[:1], states[1:]
-        self._has_past = len(states) > 0
-
-    @property
-    def layers(self) -> "_BatchCache":
-        return self
-
-    def __getitem__(self, layer: int) -> "_BatchCache":
-        return self
+        super().__init__()
+        self.has_previous_state[0] = len(states) > 0
+        for table, state in zip((self.conv_states, self.recurrent_states), states, strict=False):
+            table[0] = state
 
     def states(self) -> list[Tensor]:
-        return self.conv_states + self.recurrent_states
+        return [x for x in (self.conv_states[0], self.recurrent_states[0]) if x is not None]
 
-    def has_previous_state(self, *_: object, **__: object) -> bool:
-        return self._has_past
-
-    def update_conv_state(self, new: Tensor, *_: int, conv_kernel_size: int, **__: int) -> Tensor:
-        """Returns `new`, batch × channels × length, after the past that it is convolved with."""
-        if self._has_past:
-            whole = torch.cat([self.conv_states[0].to(new.dtype), new], -1)
+    def update_conv_state(self, conv_states: Tensor, *_: Any, **kwargs: Any) -> Tensor:
+        """Returns the new inputs, batch × channels × length, after those that came before."""
+        past, size = self.conv_states[0], kwargs["conv_kernel_size"]
+        if past is None:
+            whole = pad(conv_states, (size, 0))
         else:
-            whole = pad(new, (conv_kernel_size, 0))
-        self.conv_states = [whole[..., -conv_kernel_size:]]
+            whole = torch.cat([past.to(conv_states.dtype), conv_states], -1)
+        self.conv_states[0] = whole[..., -size:]
         return whole
 
-    def update_recurrent_state(self, state: Tensor, *_: int, **__: int) -> Tensor:
-        self.recurrent_states = [state]
-        return state
+    def update_recurrent_state(self, recurrent_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        self.recurrent_states[0] = recurrent_states
+        return recurrent_states
 
 
-def _cache_argument(module: Module) -> Any:
-    names = [kind.__name__ for kind in type(module).__mro__ if _is_transformers(kind)]
-    found = (word for end, word in _CACHE_ARGUMENTS.items() for n in names if n.endswith(end))
-    return next(found, None) if hasattr(module, "layer_idx") else None
-
-
-def _is_transformers(kind: type) -> bool:
-    """Other code may name a class alike, and want another cache."""
-    return kind.__module__.startswith("transformers.models.")
+def _kind_of(module: Module) -> Any:
+    """Only transformers' own classes count, since other code may want another cache."""
+    kinds = (kind for kind in type(module).__mro__ if kind.__name__.endswith(_KINDS))
+    return next((kind for kind in kinds if kind.__module__.startswith("transformers.models")), None)
 
 
 def _rows_zeroed(states: Tensor, is_zero: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """Runs a model on a step's packed tokens, and shows that step to the model's layers."""
 
 import threading
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,20 +45,6 @@ def device_side(inputs: PyAttentionInputs, name: str) -> Tensor:
     if tensor is None:
         raise ValueError(f"the inputs lack {name}_device (upload() fills the device sides)")
     return tensor
-
-
-def mend_positions(model: PreTrainedModel) -> None:
-    """BART and its kin take no `position_ids`, and give their embedding 0, 1, … T − 1."""
-    for module in model.modules():
-        if type(module).__name__.endswith("PositionalEmbedding"):
-            module.forward = partial(_at_the_steps_positions, module.forward)
-
-
-def _at_the_steps_positions(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    counted = kwargs.get("position_ids")
-    if counted is not None and counted.ndim == 1:
-        kwargs["position_ids"] = running.inputs.position_ids_device
-    return forward(*args, **kwargs)
 
 
 def _around_padding(inputs: PyAttentionInputs, positions: Tensor, is_padding: Tensor) -> Tensor:

@@ -114,24 +114,17 @@ class Twin:
 def scratch(source: PreTrainedModel) -> Iterator[PreTrainedModel]:
     """A twin for trial runs, which leave the source's buffers and the random generators alone."""
     model, device = Twin(source, "cpu").model, source.device
-    for module in model.modules():
-        state = vars(module)
+    states = [vars(module) for module in model.modules()]
+    for state in states:
         state.update({n: copy.copy(x) for n, x in state.items() if isinstance(x, dict | list)})
-    with (
-        _emptied_after(model),
-        torch.no_grad(),
-        # The cache outlives the caller's autocast block, so it takes the model's own dtype.
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-    ):
-        yield model
-
-
-@contextmanager
-def _emptied_after(model: Module) -> Iterator[None]:
-    """Or its cycles would keep the weights alive until the next collection."""
     try:
-        yield
+        with (
+            torch.no_grad(),
+            # The cache outlives the caller's autocast block, so it takes the model's own dtype.
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            yield model
     finally:
-        for module in [*model.modules()]:
-            vars(module).clear()
+        for state in states:
+            state.clear()  # or its cycles would keep replaced weights alive for a while
