@@ -1,4 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from threading import Barrier
 
 import pytest
 import torch
@@ -71,6 +73,20 @@ def test_a_step_with_no_tokens_gives_no_logits():
     packed = PackedModel(tiny_model("llama"), **LIMITS)
     assert packed(prefill(packed, [0, 0]), IDS[:0]).shape == (0, 100)
     assert packed.last_logits(prefill(packed, [0, 0]), IDS[:0]).shape == (2, 100)
+
+
+def test_two_threads_run_their_own_steps_at_once():
+    model, cuts = tiny_model("bert"), [(6, 3), (2, 7)]
+    packed, both_started = PackedModel(model, **LIMITS), Barrier(2, timeout=60)
+    expected = [torch.cat([model(ids[None])[0][0] for ids in IDS.split(cut)]) for cut in cuts]
+
+    def wait(*_):
+        both_started.wait()
+
+    model.embeddings.register_forward_hook(wait)
+    with ThreadPoolExecutor(2) as pool:
+        states = [*pool.map(lambda cut: packed(prefill(packed, cut), IDS), cuts)]
+    torch.testing.assert_close(states, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_per_token_arguments_reach_the_model():

@@ -62,10 +62,16 @@ def test_smollm2_gives_the_tokens_that_generate_gives(smollm2, make_draft, least
     chat, prompts, answers = smollm2
     limits = {"max_batch_size": 2, "max_tokens": 40, "max_seq_len": 48}
     draft = make_draft(chat.model)
-    engine = Engine(chat.model, draft, drafts=2, stop_tokens=chat.stop_tokens, **limits)
+    options = {"stop_tokens": chat.stop_tokens, "allow_untested": draft is not None}
+    engine = Engine(chat.model, draft, drafts=2, **options, **limits)
     assert engine.scheduler.generate(prompts, 8) == answers
     totals = engine.scheduler.totals
     assert least <= totals.accepted / max(totals.drafted, 1) <= most
+
+
+def test_smollm2_is_accepted_in_bfloat16(smollm2):
+    model = copy.deepcopy(smollm2[0].model).bfloat16()
+    assert len(PackedModel(model, max_batch_size=1, max_tokens=8, max_seq_len=8).caches) == 30
 
 
 def test_a_float8_cache_changes_smollm2s_perplexity_by_under_two_percent(smollm2):
