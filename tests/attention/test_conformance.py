@@ -33,7 +33,9 @@ def test_backend_matches_the_dense_reference(backend, device, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["mixed, replayed", "cacheless", "soft cap", "head size 320"])
+@pytest.mark.parametrize(
+    "name", ["mixed, replayed", "cacheless", "soft cap", "head size 320", "sinks and LSE"]
+)
 def test_auto_serves_any_dtype_and_head_size(device, dtype, name):
     check_case("auto", CASES[name], device=device, dtype=dtype)
 

@@ -1,4 +1,4 @@
-"""From another library's output and LSE to what a backend returns."""
+"""From a kernel's output and LSE to what a backend returns."""
 
 import torch
 from torch import Tensor
@@ -15,6 +15,6 @@ def finish(
         return output
     if sinks is not None:  # a sink is one more key, whose value is zero
         zeros = output.new_zeros(()).expand_as(output)
-        output, with_sinks = merge_attention([output, zeros], [lse, sinks.expand_as(lse)])
+        output, with_sinks = merge_attention([output, zeros], [lse, sinks.to(lse).expand_as(lse)])
         lse = torch.where(lse.isneginf(), lse, with_sinks) if spec.lse else lse
     return (output, lse) if spec.lse else output

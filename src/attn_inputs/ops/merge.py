@@ -42,7 +42,7 @@ def _check(first: Tensor, first_lse: Tensor, output: Tensor, lse: Tensor, is_int
     check_shape("outputs[0]", first, ("tokens", "heads", "dim"))
     check_shape("each output", output, tuple(first.shape))
     for tensor in first_lse, lse:
-        check_dtype("each LSE", tensor, torch.float32)
+        check_dtype("each LSE", tensor, torch.float32, torch.float64)
         check_shape("each LSE", tensor, tuple(first.shape[:2]))
 
 
@@ -63,7 +63,7 @@ def _plan(
     first: Tensor, first_lse: Tensor, output: Tensor, lse: Tensor, is_interim: bool
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     fill: Callable[..., None] = _torch_form
-    if dispatch.uses_triton(output) and output.numel():
+    if dispatch.uses_triton(output) and output.numel() and output.dtype != torch.float64:
         from attn_inputs.ops.merge_kernel import plan_merge
 
         fill = plan_merge(first, first_lse, output, lse)

@@ -8,12 +8,12 @@ from typing import Self
 import torch
 
 from attn_inputs.backends.protocol import FEATURES, AttentionSpec, KVCache
+from attn_inputs.backends.results import finish
 from attn_inputs.backends.sdpa import plan
 from attn_inputs.backends.sdpa.keys import gather_keys
 from attn_inputs.backends.sdpa.runs import Run
 from attn_inputs.backends.sdpa.split import holds_scores
 from attn_inputs.backends.sdpa.tile import Tile
-from attn_inputs.backends.sinks import add_sinks
 from attn_inputs.container.inputs import PyAttentionInputs
 from attn_inputs.ops.dispatch import without_autocast
 
@@ -51,11 +51,10 @@ class SdpaBackend:
                 result = self._attend_tiles(q, (k, v), kv_scales, inputs, step)
             if not self._has_lse:
                 return result
-            output, lse = result[..., :-1], result[..., -1]
-            if sinks is not None:
-                output, lse = add_sinks(output, lse, sinks)
-        output = output.to(q.dtype).contiguous()
-        return (output, lse.float().contiguous()) if self._spec.lse else output
+            finished = finish(self._spec, result[..., :-1], result[..., -1], sinks)
+        if isinstance(finished, tuple):
+            return finished[0].to(q.dtype).contiguous(), finished[1].float().contiguous()
+        return finished.to(q.dtype)
 
     def _plan(self, inputs: PyAttentionInputs, held: int) -> plan.Plan:
         on_device = plan.plans_on_device(inputs)
