@@ -54,7 +54,7 @@ class SdpaBackend:
             finished = finish(self._spec, result[..., :-1], result[..., -1], sinks)
         if isinstance(finished, tuple):
             return finished[0].to(q.dtype).contiguous(), finished[1].float().contiguous()
-        return finished.to(q.dtype)
+        return finished.to(q.dtype).contiguous()
 
     def _plan(self, inputs: PyAttentionInputs, held: int) -> plan.Plan:
         on_device = plan.plans_on_device(inputs)
