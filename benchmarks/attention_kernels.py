@@ -66,7 +66,13 @@ def flashinfer_prefill(work: Workload, backend: str) -> Kernel:
 
 
 def flashinfer_mla(work: Workload) -> Kernel:
-    """Its fast kernel for these head sizes has no pages, so it is handed the keys packed."""
+    """Its fast kernel for these head sizes has no pages, so it is handed the keys packed.
+
+    Ours must find the same ones in the cache that the two are compared on.
+    """
+    work.heads.attention("triton")(
+        work.q, work.k, work.v, work.graph_view("prefill"), work.caches[0]
+    )
     wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workload.workspace())
     sums = workload.running_sum(work.input_lengths)
     sizes = {"head_dim_qk": work.heads.dim, "head_dim_vo": work.heads.v_dim}
