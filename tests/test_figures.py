@@ -36,6 +36,14 @@ def test_the_page_picks_rows_and_columns_of_the_last_run(capsys):
     assert renew(PAGE, list(measured_in(log)), "abc1234") == (expected, [])
 
 
+def test_a_title_in_full_beats_a_later_one_that_starts_with_it(capsys):
+    print_table("Host µs", HEADER, ROWS)
+    log = capsys.readouterr().out + printed(capsys, rows=[[1, 7.0, ""], [2048, 7.0, ""]])
+    page, kept = renew(PAGE, list(measured_in(log)), "abc1234")
+    assert "| 5.32 | 1 |" in page
+    assert not kept
+
+
 def test_a_run_that_was_cut_short_changes_nothing(capsys):
     cut = printed(capsys).partition("\nMeasured")[0]
     print_table("Another", HEADER, ROWS)

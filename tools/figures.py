@@ -10,7 +10,8 @@ A table of figures in a page has a comment above it, and a caption below it:
 
 The comment names the benchmark, the start of the title that it prints, and optionally the rows to
 keep. The page's header picks the columns, in any case. The rows and the caption are rewritten from
-the last such table that the logs hold whole. Any other table stays as it was, and is listed.
+the last such table that the logs hold whole; a title that matches in full comes first.
+Any other table stays as it was, and is listed.
 """
 
 import argparse
@@ -65,7 +66,7 @@ def _renewed(shown: re.Match[str], tables: Sequence[Measured], commit: str) -> s
     matching = [table for table in tables if table.title.startswith(title)]
     if not matching:
         raise LookupError("the logs have no whole table with that title")
-    table = matching[-1]
+    table = ([table for table in matching if table.title == title] or matching)[-1]
     rows = table.rows
     if not rows or any(len(row) != len(table.header) for row in rows):
         raise LookupError("its rows in the log are missing or garbled")
